@@ -1,0 +1,99 @@
+"""The CPU backend. Only the probe is imported until this platform is chosen."""
+
+from collections.abc import Mapping, Sequence
+
+from fuseplane.backend import (
+    AttentionBackend,
+    Capture,
+    Cell,
+    Default,
+    Device,
+    Fusion,
+    Kernel,
+    LinearKernel,
+    Platform,
+    Runtime,
+    Settings,
+    hookimpl,
+)
+from fuseplane_cpu.probe import NAME, CpuSettings, has_kernels, probe
+
+
+@hookimpl
+def fuseplane_platforms() -> Sequence[Platform]:
+    return [Platform(NAME, probe, interface_version=1, priority=0)]
+
+
+@hookimpl
+def fuseplane_settings() -> Mapping[str, type[Settings]]:
+    return {NAME: CpuSettings}
+
+
+@hookimpl
+def fuseplane_defaults(device: Device) -> Sequence[Default] | None:
+    if device.platform != NAME:
+        return None
+    return [Default("max_num_batched_tokens", 512, "a longer step is no faster, and holds up those that decode")]
+
+
+@hookimpl
+def fuseplane_runtime(device: Device) -> Runtime | None:
+    if device.platform != NAME:
+        return None
+    from fuseplane_cpu.runtime import CpuRuntime
+
+    return CpuRuntime(device)
+
+
+@hookimpl
+def fuseplane_attention_backends(device: Device) -> Sequence[AttentionBackend] | None:
+    if not has_kernels(device):
+        return None
+    from fuseplane_cpu.attention import BACKEND
+
+    return [BACKEND]
+
+
+@hookimpl
+def fuseplane_linear_kernels(device: Device) -> Sequence[LinearKernel] | None:
+    if not has_kernels(device):
+        return None
+    from fuseplane_cpu.linear import LINEAR_KERNEL
+
+    return [LINEAR_KERNEL]
+
+
+@hookimpl
+def fuseplane_kernels(device: Device) -> Sequence[Kernel] | None:
+    if not has_kernels(device):
+        return None
+    from fuseplane_cpu import attention, linear, rowwise
+
+    return [*attention.KERNELS, *linear.KERNELS, *rowwise.KERNELS]
+
+
+@hookimpl
+def fuseplane_fusion_support(device: Device) -> Sequence[Cell] | None:
+    if not has_kernels(device):
+        return None
+    from fuseplane_cpu.fusions import CELLS
+
+    return CELLS
+
+
+@hookimpl
+def fuseplane_passes(device: Device) -> Sequence[Fusion] | None:
+    if not has_kernels(device):
+        return None
+    from fuseplane_cpu.fusions import FUSIONS
+
+    return FUSIONS
+
+
+@hookimpl
+def fuseplane_capture(device: Device) -> Capture | None:
+    if not has_kernels(device):
+        return None
+    from fuseplane_cpu.replay import Recording
+
+    return Recording

@@ -1,0 +1,264 @@
+// Causal attention on the pages.
+//
+// A context is cut at multiples of kChunk. Each chunk gives a softmax of its own, and the chunks are merged in order.
+// A prompt's chunks run in turn on one thread and a decoding sequence's on several, with the same bits either way.
+// A task's rows are the query heads of one KV head, for a run of tokens, so keys and values are read once for all.
+#include "pages.h"
+#include "team.h"
+
+namespace {
+
+constexpr int kChunk = 256;
+constexpr int kTaskRows = 96;
+
+// Some tokens of one sequence. With a slot, only one chunk of their context.
+struct Piece {
+  int32_t sequence, first_token, num_tokens, first_position;
+  int32_t chunk, slot;  // slot: where chunk 0's partial result goes, or -1
+};
+
+// Made once for a step, and read by every layer.
+struct Schedule {
+  Piece* pieces;
+  int64_t num_pieces;
+  const int32_t *query_starts, *context_lens, *block_tables;
+  int64_t table_width;
+  int64_t queries_per_key;  // the most of any layer
+  float* partials;  // [slot][query head][Partial]
+  std::atomic<int32_t>* arrivals;  // [slot][KV head], zero between uses
+  int64_t num_slots;
+};
+
+struct AttentionArguments {
+  const Schedule* schedule;
+  Matrix query, out;
+  Pages pages;
+  int64_t num_heads, window;  // 0: none
+  double scale;
+  const float* sinks;  // may be null
+};
+
+// A softmax over part of a context: `total` and `mixed` are relative to 2 ^ `peak`.
+struct Partial {
+  static constexpr int kHeader = 16;
+  static long size(long head_size) { return kHeader + round_up(head_size, 2 * kPanel); }
+
+  float* data;
+  float& peak() const { return data[0]; }
+  float& total() const { return data[1]; }
+  float* mixed() const { return data + kHeader; }
+
+  void clear() const { peak() = -INFINITY, total() = 0; }
+
+  void merge(Partial other, long head_size) const {
+    if (other.total() == 0) return;
+    if (total() == 0) return (void)std::memcpy(data, other.data, size(head_size) * sizeof(float));
+    const float top = std::max(peak(), other.peak());
+    const Vec own = exp2(splat(peak() - top)), added = exp2(splat(other.peak() - top));
+    for (long d = 0; d < head_size; d += kLanes)
+      store(mixed() + d, multiply_add(load<Vec>(mixed() + d), own, load<Vec>(other.mixed() + d) * added));
+    total() = total() * own[0] + other.total() * added[0];
+    peak() = top;
+  }
+};
+
+template <class F>
+struct PagedValues {
+  Stored<F>* const* pages;
+  long offsets[2];
+  int block_shift;
+  INLINE const Stored<F>* operator()(int which, long k) const {
+    return pages[k >> block_shift] + offsets[which] + (k & ((1 << block_shift) - 1)) * kPanel;
+  }
+};
+
+template <class F>
+class Attender {
+ public:
+  Attender(const AttentionArguments& a, Worker& worker)
+      : a_(a), size_(a.pages.head_size), group_(a.num_heads / a.pages.num_kv_heads), stride_(Partial::size(size_)) {
+    const long rows = std::max<long>(kTaskRows, group_), row_size = round_up(size_, kRun);
+    const long floats = (rows + kTileRows) * stride_ + rows * row_size + kChunk * size_;
+    running_ = reinterpret_cast<float*>(worker.scratch(floats * sizeof(float)));
+    fresh_ = running_ + rows * stride_;
+    queries_ = reinterpret_cast<Operand<F>*>(fresh_ + kTileRows * stride_);
+    joined_keys_ = reinterpret_cast<Stored<F>*>(fresh_ + kTileRows * stride_ + rows * row_size);
+  }
+
+  void run(const Piece& piece, long head) {
+    piece_ = piece, head_ = head;
+    const int rows = piece.num_tokens * group_, tiles = ceil_div(rows, kTileRows);
+    const int context = piece.first_position + piece.num_tokens, num_chunks = ceil_div(context, kChunk);
+    for (int t = 0; t < tiles; t++) prepare_queries(part_start(rows, tiles, t), part_start(rows, tiles, t + 1));
+    for (int row = 0; row < rows; row++) running(row).clear();
+    const int first = std::max(oldest(0) / kChunk, piece.slot < 0 ? 0 : piece.chunk);
+    for (int chunk = first; chunk < (piece.slot < 0 ? num_chunks : piece.chunk + 1); chunk++) {
+      locate(chunk * kChunk, std::min(kChunk, context - chunk * kChunk));
+      for (int t = 0; t < tiles; t++)
+        attend(part_start(rows, tiles, t), part_start(rows, tiles, t + 1), chunk * kChunk, t == 0);
+    }
+    if (piece.slot >= 0 && !gather_chunks(num_chunks)) return;
+    for (int row = 0; row < rows; row++) finish(row);
+  }
+
+ private:
+  Partial running(int row) const { return {running_ + row * stride_}; }
+  int position(int row) const { return piece_.first_position + row / group_; }
+  int oldest(int row) const { return a_.window ? std::max<long>(0, position(row) + 1 - a_.window) : 0; }
+  int query_head(int row) const { return head_ * group_ + row % group_; }
+  Operand<F>* queries(int row) const { return queries_ + row * round_up(size_, kRun); }
+  Stored<F>* head_in(const Matrix& matrix, int row) const {
+    return matrix.row<F>(piece_.first_token + row / group_) + query_head(row) * size_;
+  }
+
+  void prepare_queries(int first, int end) {
+    for (int row = first; row < end; row++) {
+      const Stored<F>* query = head_in(a_.query, row);
+      for (int d = 0; d < size_; d += kLanes)
+        F::Operand::write(queries(first) + operand_index(end - first, row - first, d), read_some<F>(query + d, size_ - d));
+    }
+  }
+
+  // Finds a chunk's pages and key panels. Entries past its end repeat the last, and their scores are masked.
+  void locate(int start, int length) {
+    const Pages& pages = a_.pages;
+    const int shift = __builtin_ctz(pages.block_size), num_pages = ((length - 1) >> shift) + 1;
+    const int32_t* table = a_.schedule->block_tables + piece_.sequence * a_.schedule->table_width + (start >> shift);
+    for (int p = 0; p < num_pages; p++) pages_[p] = pages.page<F>(table[p], head_);
+    const int num_panels = ceil_div(length, kPanel);
+    for (int p = 0; p < num_panels; p++) {
+      if (pages.block_size >= kPanel) {
+        keys_[p] = pages.keys<F>(pages_[p * kPanel >> shift], p * kPanel & (pages.block_size - 1));
+        continue;
+      }
+      // Two blocks of 8 make one panel.
+      Stored<F>* joined = joined_keys_ + p * kPanel * size_;
+      constexpr int kHalf = kPanel / 2 * F::kPack;
+      for (int half = 0; half < 2 && 2 * p + half < num_pages; half++)
+        for (int d = 0; d < size_ / F::kPack; d++)
+          std::memcpy(joined + (2 * d + half) * kHalf, pages_[2 * p + half] + d * kHalf, kHalf * sizeof *joined);
+      keys_[p] = joined;
+    }
+    std::fill_n(keys_ + num_panels, 3, keys_[num_panels - 1]);
+  }
+
+  // Rows `first` to `end` against the chunk at `start`. The first tile to meet a chunk also fetches it.
+  void attend(int first, int end, int start, bool fetches) {
+    const int rows = end - first, length = std::min(kChunk, position(end - 1) + 1 - start);
+    if (length <= 0) return;
+    const Pages& pages = a_.pages;
+    const int shift = __builtin_ctz(pages.block_size);
+    const long step_bytes = kPanel * F::kPack * sizeof(Stored<F>), value_panels = ceil_div(size_, kPanel);
+    const long value_bytes = value_panels * kPanel * sizeof(Stored<F>);  // of one token
+    for (int k = 0; k < length; k += 2 * kPanel) {
+      const Stored<F>* const* keys = keys_ + k / kPanel;
+      const Lookahead ahead{{(const char*)keys[2], (const char*)keys[3]}, fetches ? step_bytes : 0};
+      for (int token = k; fetches && token < std::min(k + 2 * kPanel, length); token += pages.key_columns()) {
+        const char* from = (const char*)pages.values<F>(pages_[token >> shift], 0) + (token & (pages.block_size - 1)) * value_bytes;
+        for (long byte = 0; byte < pages.key_columns() * value_bytes; byte += 64) __builtin_prefetch(from + byte, 0, 2);
+      }
+      tile<F>(rows, queries(first), (long)size_, WholePanels<F>{{keys[0], keys[1]}}, kRun, ahead, scores_ + k, (long)kChunk);
+    }
+    for (int r = 0; r < rows; r++)
+      softmax(rows, r, oldest(first + r) - start, std::min(length, position(first + r) + 1 - start), length);
+    for (long panel = 0; panel < value_panels; panel += 2) {
+      auto offset = [&](long p) { return pages.values<F>(pages_[0], std::min(p, value_panels - 1)) - pages_[0]; };
+      const PagedValues<F> values{pages_, {offset(panel), offset(panel + 1)}, shift};
+      const Lookahead none{{(const char*)scores_, (const char*)scores_}, 0};
+      float* out = Partial{fresh_}.mixed() + panel * kPanel;
+      tile<F>(rows, weights_, (long)length, values, std::min<int>(pages.block_size, kRun), none, out, stride_);
+    }
+    for (int r = 0; r < rows; r++) running(first + r).merge({fresh_ + r * stride_}, size_);
+  }
+
+  // Turns a row of scores into weights, which are zero outside [low, high).
+  void softmax(int rows, int r, int low, int high, int length) {
+    float* scores = scores_ + r * kChunk;
+    const Partial result{fresh_ + r * stride_};
+    const int padded = round_up(length, kLanes);
+    auto mask = [&](int k) {
+      const Ints at = lane_numbers() + k;
+      store(scores + k, (at >= low) & (at < high) ? load<Vec>(scores + k) : splat(-INFINITY));
+    };
+    for (int k = 0; k < std::min(low, padded); k += kLanes) mask(k);
+    for (int k = std::max(high, 0) / kLanes * kLanes; k < padded; k += kLanes) mask(k);
+    Vec top = splat(-INFINITY), total = {};
+    for (int k = 0; k < padded; k += kLanes) top = vmax(top, load<Vec>(scores + k));
+    const float scale = a_.scale * kLog2E, peak = std::max(low, 0) < high ? lane_max(top) * scale : 0;
+    constexpr int kDegree = std::is_same_v<F, BFloat16> ? 4 : 6;
+    for (int k = 0; k < padded; k += kLanes) {
+      const Vec weight = exp2<kDegree>(multiply_add(load<Vec>(scores + k), splat(scale), splat(-peak)));
+      total += weight;
+      F::Operand::write(weights_ + operand_index(rows, r, k), weight);
+    }
+    result.peak() = peak, result.total() = lane_sum(total);
+  }
+
+  // Leaves this chunk's result in its slot. The last chunk to arrive merges them all, and returns true.
+  bool gather_chunks(int num_chunks) {
+    const Schedule& schedule = *a_.schedule;
+    auto slot = [&](int chunk, int row) { return schedule.partials + ((piece_.slot + chunk) * a_.num_heads + query_head(row)) * stride_; };
+    for (int row = 0; row < group_; row++) std::copy_n(running(row).data, stride_, slot(piece_.chunk, row));
+    std::atomic<int32_t>& arrived = schedule.arrivals[piece_.slot * a_.pages.num_kv_heads + head_];
+    if (arrived.fetch_add(1, std::memory_order_acq_rel) + 1 < num_chunks) return false;
+    arrived.store(0, std::memory_order_relaxed);
+    for (int row = 0; row < group_; row++) {
+      running(row).clear();
+      for (int chunk = 0; chunk < num_chunks; chunk++) running(row).merge({slot(chunk, row)}, size_);
+    }
+    return true;
+  }
+
+  void finish(int row) {
+    const Partial result = running(row);
+    const float sink = a_.sinks ? std::exp2(a_.sinks[query_head(row)] * kLog2E - result.peak()) : 0;
+    const float inverse = 1 / (result.total() + sink);
+    Stored<F>* out = head_in(a_.out, row);
+    for (int d = 0; d < size_; d += kLanes) write_some<F>(out + d, size_ - d, load<Vec>(result.mixed() + d) * inverse);
+  }
+
+  const AttentionArguments& a_;
+  const int size_, group_;
+  const long stride_;
+  Piece piece_;
+  long head_;
+  float *running_, *fresh_;  // Partials: one for each of the task's rows, and one for each of the tile's
+  Operand<F>* queries_;
+  Stored<F>* joined_keys_;
+  Stored<F>* pages_[kChunk / 8];
+  const Stored<F>* keys_[kChunk / kPanel + 3];
+  alignas(64) float scores_[kTileRows * kChunk];
+  alignas(64) Operand<F> weights_[kTileRows * kChunk];
+};
+
+}  // namespace
+
+// There are at most as many pieces as tokens and slots together.
+EXPORT void schedule_attention(Schedule& schedule, int64_t num_sequences) {
+  const int run = std::max<int>(1, kTaskRows / schedule.queries_per_key);
+  Piece* piece = schedule.pieces;
+  for (int sequence = 0, slot = 0; sequence < num_sequences; sequence++) {
+    const int start = schedule.query_starts[sequence], count = schedule.query_starts[sequence + 1] - start;
+    const int context = schedule.context_lens[sequence], num_chunks = ceil_div(context, kChunk);
+    if (count == 1 && num_chunks > 1 && slot + num_chunks <= schedule.num_slots) {
+      for (int chunk = 0; chunk < num_chunks; chunk++) *piece++ = {sequence, start, 1, context - 1, chunk, slot};
+      slot += num_chunks;
+      continue;
+    }
+    // The latest tokens have the most to read. They go first, which leaves small tasks to even out the threads.
+    for (int end = count; end > 0; end -= run) {
+      const int first = std::max(0, end - run);
+      *piece++ = {sequence, start + first, end - first, context - count + first, 0, -1};
+    }
+  }
+  schedule.num_pieces = piece - schedule.pieces;
+}
+
+EXPORT void attention(const AttentionArguments& a, Worker& worker) {
+  with_format(a.pages.format, [&](auto format) {
+    Attender<decltype(format)> attender(a, worker);
+    const long num_pieces = a.schedule->num_pieces;
+    worker.for_each(num_pieces * a.pages.num_kv_heads,
+                    [&](long task) { attender.run(a.schedule->pieces[task % num_pieces], task / num_pieces); });
+  });
+}

@@ -1,0 +1,92 @@
+// The number formats, and rows of values in them.
+//
+// Stored:  one value in memory.
+// Operand: what a matrix product broadcasts: float32, or bfloat16 where the processor multiplies it directly.
+// kPack:   how many values that follow each other along the summed axis sit together in a panel (see tile.h).
+#pragma once
+
+#include "vector.h"
+
+struct Float32 {
+  using Stored = float;
+  using Operand = Float32;
+  static constexpr int kPack = 1;
+  static INLINE Vec read(const Stored* from) { return load<Vec>(from); }
+  static INLINE void write(Stored* to, Vec v) { store(to, v); }
+  static INLINE Vec round(Vec v) { return v; }
+};
+
+struct Float16 {
+  using Stored = uint16_t;
+  using Operand = Float32;
+  static constexpr int kPack = 1;
+  static INLINE Vec read(const Stored* from) { return from_float16(load<Halves>(from)); }
+  static INLINE void write(Stored* to, Vec v) { store(to, to_float16(v)); }
+  static INLINE Vec round(Vec v) { return from_float16(to_float16(v)); }
+};
+
+struct BFloat16 {
+  using Stored = uint16_t;
+#if defined(ISA_AVX512_BF16)
+  using Operand = BFloat16;
+#else
+  using Operand = Float32;
+#endif
+  static constexpr int kPack = 2;
+  static INLINE Vec read(const Stored* from) { return from_bfloat16(load<Halves>(from)); }
+  static INLINE void write(Stored* to, Vec v) { store(to, to_bfloat16(v)); }
+  static INLINE Vec round(Vec v) { return from_bfloat16(to_bfloat16(v)); }
+};
+
+template <class F>
+using Stored = typename F::Stored;
+
+// The codes are those of instruction.py.
+template <class Body>
+INLINE void with_format(int64_t code, Body body) {
+  code == 0 ? body(Float32{}) : code == 1 ? body(Float16{}) : body(BFloat16{});
+}
+
+// The next `count` values, or a vector of them if there are more. Missing lanes are 0.
+template <class F>
+INLINE Vec read_some(const Stored<F>* from, long count) {
+  if (__builtin_expect(count >= kLanes, 1)) return F::read(from);
+  Stored<F> padded[kLanes] = {};
+  std::copy_n(from, std::max(count, 0L), padded);
+  return F::read(padded);
+}
+
+template <class F>
+INLINE void write_some(Stored<F>* to, long count, Vec v) {
+  if (__builtin_expect(count >= kLanes, 1)) return F::write(to, v);
+  Stored<F> padded[kLanes];
+  F::write(padded, v);
+  std::copy_n(padded, std::max(count, 0L), to);
+}
+
+// What RMSNorm multiplies a row by.
+template <class F>
+INLINE float inverse_rms(const Stored<F>* row, long count, float eps) {
+  Vec sum = {};
+  for (long i = 0; i < count; i += kLanes) {
+    Vec v = read_some<F>(row + i, count - i);
+    sum = multiply_add(v, v, sum);
+  }
+  return 1.f / std::sqrt(lane_sum(sum) / count + eps);
+}
+
+template <class F>
+INLINE Vec normalised(Vec x, float inverse, Vec weight) {
+  return F::round(F::round(x * inverse) * weight);
+}
+
+// An activation: rows of contiguous values. Like every argument from Python, its fields are 8 bytes each.
+struct Matrix {
+  char* data;
+  int64_t row_bytes;
+
+  template <class F>
+  Stored<F>* row(long index) const {
+    return reinterpret_cast<Stored<F>*>(data + index * row_bytes);
+  }
+};

@@ -1,0 +1,94 @@
+// The library's entry points that are not kernels.
+#include "team.h"
+
+#include <sched.h>
+
+#include <vector>
+
+namespace {
+
+// About 20 microseconds. A longer wait means that a thread has lost its core, and may want this one.
+constexpr int kSpinsBeforeYield = 1000;
+
+struct Instruction {
+  void (*kernel)(const void* arguments, Worker& worker);
+  const void* arguments;
+};
+
+// PyTorch's own OpenMP runtime. Borrowing its threads leaves one pool in the process, so none can fight another.
+struct Threads {
+  void (*parallel)(void (*body)(void*), void* data, unsigned count, unsigned flags);
+  int (*index)();
+  int (*count)();
+  int64_t wanted;
+};
+
+struct Job {
+  const Instruction* instructions;
+  int64_t length;
+  const Threads* threads;  // null on one thread
+  Team team;
+};
+
+void work(void* data) {
+  Job& job = *static_cast<Job*>(data);
+  Worker worker(job.team, job.threads ? job.threads->index() : 0, job.threads ? job.threads->count() : 1);
+  for (int64_t i = 0; i < job.length; i++) {
+    if (i) worker.barrier();
+    job.instructions[i].kernel(job.instructions[i].arguments, worker);
+  }
+}
+
+void relax() {
+#if defined(__x86_64__)
+  __builtin_ia32_pause();
+#else
+  std::atomic_signal_fence(std::memory_order_seq_cst);
+#endif
+}
+
+}  // namespace
+
+void Worker::barrier() {
+  int next = ++phase_;
+  team_.cursors[index].taken[next & 1].store(0, std::memory_order_relaxed);
+  if (team_.arrived.fetch_add(1, std::memory_order_acq_rel) == count - 1) {
+    team_.arrived.store(0, std::memory_order_relaxed);
+    team_.phase.store(next, std::memory_order_release);
+    return;
+  }
+  for (long spins = 0; team_.phase.load(std::memory_order_acquire) != next; spins++) {
+    if (spins < kSpinsBeforeYield) relax();
+    else sched_yield();
+  }
+}
+
+char* Worker::scratch(size_t bytes) {
+  struct alignas(64) Line {
+    char bytes[64];
+  };
+  thread_local std::vector<Line> lines;
+  if (lines.size() * sizeof(Line) < bytes) lines = std::vector<Line>(bytes / sizeof(Line) + 1);
+  return reinterpret_cast<char*>(lines.data());
+}
+
+EXPORT void run(const Instruction* instructions, int64_t length, const Threads* threads) {
+  std::vector<Cursor> cursors(threads->wanted);
+  Job job{instructions, length, threads->wanted > 1 ? threads : nullptr, {cursors.data()}};
+  if (job.threads) threads->parallel(work, &job, threads->wanted, 0);
+  else work(&job);
+}
+
+EXPORT const char* source_digest() { return SOURCE_DIGEST; }
+
+// How many of avx2, avx512 and avx512_bf16, in that order, this processor and its operating system can run.
+EXPORT int x86_level() {
+#if defined(__x86_64__)
+  if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return 0;
+  if (!__builtin_cpu_supports("avx512bw") || !__builtin_cpu_supports("avx512dq") || !__builtin_cpu_supports("avx512vl"))
+    return 1;
+  return __builtin_cpu_supports("avx512bf16") ? 3 : 2;
+#else
+  return 0;
+#endif
+}

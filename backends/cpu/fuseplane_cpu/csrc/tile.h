@@ -1,0 +1,111 @@
+// The one matrix product, which serves linear layers and both halves of attention.
+//
+// A panel is 16 columns of the right-hand matrix, stored as [depth / kPack][16][kPack]. A tile multiplies up to
+// kTileRows rows by two panels. Every output is one running sum from depth 0 upwards, so its value does not depend on
+// how many rows share the tile, or on which thread computes it.
+#pragma once
+
+#include <type_traits>
+
+#include "formats.h"
+
+constexpr int kPanel = 16;
+constexpr int kRun = 32;  // a tile's rows are interleaved in runs of this many values
+
+template <class F>
+using Operand = Stored<typename F::Operand>;
+
+// Where value `k` of `row` lies in the left-hand operand of a tile with `rows` rows.
+INLINE long operand_index(int rows, int row, long k) { return k / kRun * (rows * kRun) + row * kRun + k % kRun; }
+
+template <class F>
+INLINE long panel_index(long k, int column, int columns = kPanel) {
+  return k / F::kPack * (columns * F::kPack) + column * F::kPack + k % F::kPack;
+}
+
+// Splits `total` rows into `parts` that differ by at most one row.
+INLINE long part_start(long total, long parts, long part) { return total * part / parts; }
+
+// Asks for memory that a later tile will read, a little with each step of this one.
+struct Lookahead {
+  const char* next[2];
+  long bytes_per_step;
+};
+
+template <class F, int kRows, int kVectors>
+INLINE void accumulate(Vec (&sums)[kRows][kVectors], const Operand<F>* x, const Stored<F>* const (&w)[kVectors]) {
+#if defined(ISA_AVX512_BF16)
+  if constexpr (std::is_same_v<F, BFloat16>) {
+    Bits pairs[kVectors];
+    UNROLL for (int v = 0; v < kVectors; v++) pairs[v] = load<Bits>(w[v]);
+    UNROLL for (int r = 0; r < kRows; r++) {
+      Bits value = Bits{} + load<uint32_t>(x + r * kRun);
+      UNROLL for (int v = 0; v < kVectors; v++) sums[r][v] = dot_pairs(pairs[v], value, sums[r][v]);
+    }
+  } else
+#endif
+  {
+    UNROLL for (int k = 0; k < F::kPack; k++) {
+      Vec columns[kVectors];
+      UNROLL for (int v = 0; v < kVectors; v++) {
+        const Stored<F>* from = w[v];
+        // Hides that both halves come from one load: keeping it in a register would spill a sum.
+        if (F::kPack > 1) asm("" : "+r"(from) : "i"(0));
+        if constexpr (F::kPack == 1) columns[v] = F::read(from);
+        else columns[v] = (Vec)(k ? load<Bits>(w[v]) & 0xffff0000 : load<Bits>(from) << 16);
+      }
+      UNROLL for (int r = 0; r < kRows; r++) {
+        Vec value = splat(x[r * kRun + k]);
+        UNROLL for (int v = 0; v < kVectors; v++) sums[r][v] = multiply_add(columns[v], value, sums[r][v]);
+      }
+    }
+  }
+}
+
+// out[row][0..32) = x[row] . the two panels. `panels(which, k)` points at depth `k` of a panel, from where `span`
+// more depths are contiguous; `span` divides kRun.
+template <class F, int kRows, class Panels>
+__attribute__((noinline)) void tile_of(
+    const Operand<F>* x, long depth, Panels panels, int span, Lookahead ahead, float* out, long out_stride) {
+  constexpr int kPerPanel = kPanel / kLanes;
+  // With few rows, more columns at once keep enough independent sums in flight.
+  constexpr int kVectors = kPerPanel > 1 && kRows <= 2 ? 4 : 2;
+  UNROLL for (int first = 0; first < 2 * kPerPanel; first += kVectors) {
+    Vec sums[kRows][kVectors];
+    UNROLL for (int r = 0; r < kRows; r++) UNROLL for (int v = 0; v < kVectors; v++) sums[r][v] = Vec{};
+    for (long k = 0; k < depth; k += span) {
+      const Stored<F>* from[2] = {panels(0, k), panels(1, k)};
+      const Operand<F>* values = x + operand_index(kRows, 0, k);
+      for (const Operand<F>* end = values + std::min<long>(span, depth - k); values < end; values += F::kPack) {
+        const Stored<F>* w[kVectors];
+        UNROLL for (int v = 0; v < kVectors; v++) {
+          int which = (first + v) / kPerPanel, column = (first + v) % kPerPanel * kLanes;
+          w[v] = from[which] + column * F::kPack;
+          if (column == 0) {
+            __builtin_prefetch(ahead.next[which], 0, 2);
+            ahead.next[which] += ahead.bytes_per_step;
+          }
+        }
+        accumulate<F>(sums, values, w);
+        from[0] += kPanel * F::kPack;
+        from[1] += kPanel * F::kPack;
+      }
+    }
+    UNROLL for (int r = 0; r < kRows; r++) {
+      UNROLL for (int v = 0; v < kVectors; v++) store(out + r * out_stride + (first + v) * kLanes, sums[r][v]);
+    }
+  }
+}
+
+template <class F, int kRows = kTileRows, class... Arguments>
+INLINE void tile(int rows, Arguments... arguments) {
+  if (rows == kRows) tile_of<F, kRows>(arguments...);
+  else if constexpr (kRows > 1) tile<F, kRows - 1>(rows, arguments...);
+}
+
+// Two panels, each in one piece.
+template <class F>
+struct WholePanels {
+  const Stored<F>* start[2];
+  INLINE const Stored<F>* operator()(int which, long k) const { return start[which] + k * kPanel; }
+};

@@ -1,0 +1,161 @@
+// Vectors of the build's width, and arithmetic on them. Every intrinsic that the kernels use is in this file.
+//
+// The build defines one of ISA_AVX512_BF16, ISA_AVX512, ISA_AVX2 and ISA_PORTABLE. It also turns off contraction on
+// x86, so a result is rounded where the source says, however the compiler has inlined it.
+#pragma once
+
+#include <algorithm>
+#include <cmath>
+#include <cstdint>
+#include <cstring>
+
+#if defined(ISA_AVX512_BF16)
+#define ISA_AVX512
+#endif
+#if defined(INTRINSICS_HEADER)
+#include INTRINSICS_HEADER
+#elif !defined(ISA_PORTABLE)
+#include <immintrin.h>
+#endif
+
+#define INLINE inline __attribute__((always_inline))
+#define UNROLL _Pragma("GCC unroll 16")
+
+// kTileRows rows of two vectors of sums, and their operands, fill the registers.
+#if defined(ISA_AVX512)
+constexpr int kLanes = 16, kTileRows = 12;
+#elif defined(ISA_AVX2)
+constexpr int kLanes = 8, kTileRows = 6;
+#else
+constexpr int kLanes = 4, kTileRows = 4;
+#endif
+
+typedef float Vec __attribute__((vector_size(4 * kLanes)));
+typedef int32_t Ints __attribute__((vector_size(4 * kLanes)));
+typedef uint32_t Bits __attribute__((vector_size(4 * kLanes)));
+typedef uint16_t Halves __attribute__((vector_size(2 * kLanes)));
+
+constexpr long ceil_div(long a, long b) { return (a + b - 1) / b; }
+constexpr long round_up(long a, long b) { return ceil_div(a, b) * b; }
+
+template <class T>
+INLINE T load(const void* from) {
+  T value;
+  std::memcpy(&value, from, sizeof value);
+  return value;
+}
+
+template <class T>
+INLINE void store(void* to, T value) {
+  std::memcpy(to, &value, sizeof value);
+}
+
+INLINE Vec splat(float value) { return value - Vec{}; }
+INLINE Vec vmax(Vec a, Vec b) { return a > b ? a : b; }
+INLINE Vec vmin(Vec a, Vec b) { return a < b ? a : b; }
+
+INLINE Ints lane_numbers() {
+  static constexpr int32_t numbers[16] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+  return load<Ints>(numbers);
+}
+
+// Combines the lanes in a fixed tree.
+template <class Combine>
+INLINE float reduce(Vec v, Combine combine) {
+#if defined(ISA_AVX512)
+  v = combine(v, __builtin_shufflevector(v, v, 8, 9, 10, 11, 12, 13, 14, 15, 0, 1, 2, 3, 4, 5, 6, 7));
+  v = combine(v, __builtin_shufflevector(v, v, 4, 5, 6, 7, 0, 1, 2, 3, 12, 13, 14, 15, 8, 9, 10, 11));
+  v = combine(v, __builtin_shufflevector(v, v, 2, 3, 0, 1, 6, 7, 4, 5, 10, 11, 8, 9, 14, 15, 12, 13));
+  v = combine(v, __builtin_shufflevector(v, v, 1, 0, 3, 2, 5, 4, 7, 6, 9, 8, 11, 10, 13, 12, 15, 14));
+#elif defined(ISA_AVX2)
+  v = combine(v, __builtin_shufflevector(v, v, 4, 5, 6, 7, 0, 1, 2, 3));
+  v = combine(v, __builtin_shufflevector(v, v, 2, 3, 0, 1, 6, 7, 4, 5));
+  v = combine(v, __builtin_shufflevector(v, v, 1, 0, 3, 2, 5, 4, 7, 6));
+#else
+  v = combine(v, __builtin_shufflevector(v, v, 2, 3, 0, 1));
+  v = combine(v, __builtin_shufflevector(v, v, 1, 0, 3, 2));
+#endif
+  return v[0];
+}
+
+INLINE float lane_sum(Vec v) { return reduce(v, [](Vec a, Vec b) { return a + b; }); }
+INLINE float lane_max(Vec v) { return reduce(v, [](Vec a, Vec b) { return vmax(a, b); }); }
+
+#if defined(ISA_AVX512)
+
+INLINE Vec multiply_add(Vec a, Vec b, Vec c) { return _mm512_fmadd_ps(a, b, c); }
+INLINE Bits widen(Halves h) { return (Bits)_mm512_cvtepu16_epi32((__m256i)h); }
+INLINE Vec from_float16(Halves h) { return _mm512_cvtph_ps((__m256i)h); }
+INLINE Halves to_float16(Vec v) { return (Halves)_mm512_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT); }
+
+#elif defined(ISA_AVX2)
+
+INLINE Vec multiply_add(Vec a, Vec b, Vec c) { return _mm256_fmadd_ps(a, b, c); }
+INLINE Bits widen(Halves h) { return (Bits)_mm256_cvtepu16_epi32((__m128i)h); }
+INLINE Vec from_float16(Halves h) { return _mm256_cvtph_ps((__m128i)h); }
+INLINE Halves to_float16(Vec v) { return (Halves)_mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT); }
+
+#else
+
+INLINE Vec multiply_add(Vec a, Vec b, Vec c) { return a * b + c; }
+INLINE Bits widen(Halves h) { return __builtin_convertvector(h, Bits); }
+
+INLINE Vec from_float16(Halves h) {
+  Bits bits = widen(h), magnitude = bits & 0x7fff;
+  Bits subnormal = (Bits)(__builtin_convertvector((Ints)magnitude, Vec) * 0x1p-24f);
+  Bits normal = (magnitude << 13) + (112u << 23), special = (magnitude << 13) | 0x7f800000;
+  return (Vec)((bits & 0x8000) << 16 | (magnitude < 0x400 ? subnormal : magnitude < 0x7c00 ? normal : special));
+}
+
+INLINE Halves to_float16(Vec v) {
+  Bits bits = (Bits)v, magnitude = bits & 0x7fffffff;
+  // Beside 0.5, a float32's last place is a subnormal float16's, so the addition does the rounding.
+  Bits subnormal = (Bits)((Vec)magnitude + 0.5f) - 0x3f000000;
+  Bits normal = (magnitude - (112u << 23) + 0xfff + (magnitude >> 13 & 1)) >> 13;
+  Bits special = magnitude > 0x7f800000 ? Bits{} + 0x7e00 : Bits{} + 0x7c00;
+  Bits half = magnitude < (113u << 23) ? subnormal : magnitude < (143u << 23) ? normal : special;
+  return __builtin_convertvector(half | (bits >> 16 & 0x8000), Halves);
+}
+
+#endif
+
+INLINE Vec from_bfloat16(Halves h) { return (Vec)(widen(h) << 16); }
+
+#if defined(ISA_AVX512_BF16)
+
+INLINE Halves to_bfloat16(Vec v) { return (Halves)_mm512_cvtneps_pbh(v); }
+// Each lane of `a` and `b` holds two bfloat16 values.
+INLINE Vec dot_pairs(Bits a, Bits b, Vec sum) { return _mm512_dpbf16_ps(sum, (__m512bh)a, (__m512bh)b); }
+
+#else
+
+INLINE Halves to_bfloat16(Vec v) {
+  Bits bits = (Bits)v, nearest_even = bits + 0x7fff + (bits >> 16 & 1);
+  return __builtin_convertvector((v == v ? nearest_even : bits | 0x400000) >> 16, Halves);
+}
+
+#endif
+
+constexpr float kLog2E = 1.44269504f;
+
+// 2 to the x, for x below 127. Results under 2^-126 are 0. Degree 6 gives float32's precision, and degree 4 gives 6e-5.
+template <int kDegree = 6>
+INLINE Vec exp2(Vec x) {
+  constexpr float kTaylor[] = {1.f, 6.9314718e-1f, 2.4022651e-1f, 5.5504109e-2f, 9.6181291e-3f, 1.3333558e-3f, 1.540353e-4f};
+  // At this size a float32's last place is 1, so the sum holds the nearest integer in its low bits.
+  Vec shifted = x + 0x1.8p23f, fraction = x - (shifted - 0x1.8p23f), power = splat(kTaylor[kDegree]);
+  UNROLL for (int term = kDegree - 1; term >= 0; term--) power = multiply_add(power, fraction, splat(kTaylor[term]));
+  return x < -125.f ? Vec{} : power * (Vec)(((Bits)shifted + 127) << 23);
+}
+
+// The natural logarithm of a positive, normal x.
+INLINE Vec log(Vec x) {
+  // x = mantissa * 2^exponent, with the mantissa within a factor of sqrt(2) of 1.
+  Ints exponent = ((Ints)x - 0x3f3504f3) >> 23;
+  Vec mantissa = (Vec)((Bits)x - ((Bits)exponent << 23));
+  Vec s = (mantissa - 1.f) / (mantissa + 1.f), square = s * s, series = splat(2.f / 9);
+  UNROLL for (int odd = 7; odd > 0; odd -= 2) series = multiply_add(series, square, splat(2.f / odd));
+  return multiply_add(__builtin_convertvector(exponent, Vec), splat(0.69314718f), series * s);
+}
+
+INLINE Vec silu(Vec x) { return x / (1.f + exp2(vmin(x * -kLog2E, splat(126.f)))); }

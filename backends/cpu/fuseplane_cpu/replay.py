@@ -1,0 +1,76 @@
+"""Recording a step as segments of native instructions, with no Python inside a segment.
+
+Every activation has a fixed buffer, at the size of the largest step. Instructions read the number of rows when they
+run, so one recording serves every step, and nothing is padded.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable
+from functools import partial
+from itertools import groupby
+from typing import cast
+
+import torch
+
+from fuseplane.backend import Call, Program, Runtime, Slot, TensorSpec
+from fuseplane_cpu.instruction import Instruction
+from fuseplane_cpu.native import NativeCall, row_count
+from fuseplane_cpu.runtime import CpuRuntime
+
+
+class Recording:
+    def __init__(self, program: Program, runtime: Runtime) -> None:
+        self._step = program.step
+        counts = {rows: row_count(0) for rows in program.step.counts}
+        self._counts = {rows: count.numpy() for rows, count in counts.items()}
+        buffers = _assign_buffers(program)
+        self._outputs = tuple(buffers[slot] for slot in program.outputs)
+
+        def encode(call: Call) -> Instruction:
+            args = {**{name: buffers[slot] for name, slot in call.inputs.items()}, **call.constants}
+            outputs = [buffers[slot] for slot in call.outputs]
+            return cast(NativeCall, call.run).encode(counts[call.outputs[0].spec.rows], outputs, args)
+
+        self.segments: list[Callable[[], None]] = []
+        computing = (call for call in program.calls if not call.is_view)
+        for is_native, calls in groupby(computing, lambda call: isinstance(call.run, NativeCall)):
+            if is_native:
+                self.segments.append(cast(CpuRuntime, runtime).link([encode(call) for call in calls]))
+            else:
+                self.segments += [partial(_run_foreign, call, buffers, program) for call in calls]
+
+    def __call__(self) -> tuple[torch.Tensor, ...]:
+        for rows, count in self._step.counts.items():
+            self._counts[rows][0] = count
+        for segment in self.segments:
+            segment()
+        return self._outputs
+
+
+def _assign_buffers(program: Program) -> dict[Slot, torch.Tensor]:
+    """A dead activation's buffer passes to the next one of its shape, while it is still in the processor's cache."""
+    buffers = dict(program.inputs)
+    owned: set[Slot] = set()
+    idle: defaultdict[TensorSpec, list[torch.Tensor]] = defaultdict(list)
+    for call in program.calls:
+        if call.is_view:
+            buffers.update(zip(call.outputs, call(buffers), strict=True))
+        else:
+            owned.update(call.outputs)
+            for slot in call.outputs:
+                spec = slot.spec
+                spare = idle[spec]
+                buffers[slot] = (
+                    spare.pop() if spare else torch.empty(spec.shape(program.step.capacity), dtype=spec.dtype)
+                )
+        for slot in owned.intersection(call.releases):
+            idle[slot.spec].append(buffers[slot])
+    return buffers
+
+
+def _run_foreign(call: Call, buffers: dict[Slot, torch.Tensor], program: Program) -> None:
+    """Any other kernel: a reference, or a plugin's."""
+    counts = program.step.counts
+    results = call({slot: buffers[slot][: counts[slot.spec.rows]] for slot in call.inputs.values()})
+    for slot, result in zip(call.outputs, results, strict=True):
+        buffers[slot][: counts[slot.spec.rows]].copy_(result)

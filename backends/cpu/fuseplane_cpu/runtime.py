@@ -1,0 +1,67 @@
+"""One engine's threads and native library."""
+
+import ctypes
+import logging
+from collections.abc import Callable, Sequence
+from functools import cached_property
+
+import torch
+
+from fuseplane.backend import Device, Runtime
+from fuseplane_cpu.instruction import Instruction
+from fuseplane_cpu.library import open_library
+from fuseplane_cpu.memory import Arena
+from fuseplane_cpu.probe import num_threads
+
+_OPENMP = ("GOMP_parallel", "omp_get_thread_num", "omp_get_num_threads")  # as `Threads` in team.cpp
+
+
+class CpuRuntime(Runtime):
+    def __init__(self, device: Device) -> None:
+        super().__init__(device)
+        self.num_threads = num_threads(device.options)
+        self.arena = Arena()
+
+    def activate(self) -> None:
+        # The kernels borrow PyTorch's threads. Were the two counts to differ, OpenMP would keep making new ones.
+        if torch.get_num_threads() != self.num_threads:
+            torch.set_num_threads(self.num_threads)
+
+    def close(self) -> None:
+        self.arena = Arena()
+
+    @cached_property
+    def library(self) -> ctypes.CDLL:
+        return open_library(self.device.architecture)
+
+    def link(self, instructions: Sequence[Instruction]) -> Callable[[], None]:
+        """A function that runs the instructions in one parallel region, without the GIL."""
+        library, threads = self.library, self._threads
+        kept = tuple(instructions)
+        words = [
+            word for one in kept for word in (_address(getattr(library, one.kernel)), ctypes.addressof(one.arguments))
+        ]
+        table = (ctypes.c_uint64 * len(words))(*words)
+
+        def run() -> None:
+            library.run(table, ctypes.c_int64(len(kept)), threads)
+
+        return run
+
+    def run(self, *instructions: Instruction) -> None:
+        self.link(instructions)()
+
+    @cached_property
+    def _threads(self) -> "ctypes.Array[ctypes.c_uint64]":
+        try:
+            # A look-up through PyTorch's extension module also searches the libraries that it was linked to.
+            openmp = ctypes.CDLL(torch._C.__file__)
+            words = [*(_address(getattr(openmp, name)) for name in _OPENMP), self.num_threads]
+        except AttributeError:
+            logging.getLogger("fuseplane").warning("this PyTorch has no OpenMP, so the CPU kernels run on one thread")
+            words = [0, 0, 0, 1]
+        return (ctypes.c_uint64 * len(words))(*words)
+
+
+def _address(function: "ctypes._NamedFuncPointer") -> int:
+    return ctypes.cast(function, ctypes.c_void_p).value or 0

@@ -1,0 +1,39 @@
+"""Fuseplane: an LLM inference engine in which hardware is a plugin."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from fuseplane.errors import FuseplaneError as FuseplaneError
+    from fuseplane.inputs import TextPrompt as TextPrompt
+    from fuseplane.inputs import TokensPrompt as TokensPrompt
+    from fuseplane.llm import LLM as LLM
+    from fuseplane.outputs import CompletionOutput as CompletionOutput
+    from fuseplane.outputs import RequestOutput as RequestOutput
+    from fuseplane.sampling_params import BeamSearchParams as BeamSearchParams
+    from fuseplane.sampling_params import SamplingParams as SamplingParams
+
+__version__ = "0.1.0"
+
+# Imported on first use, so that `import fuseplane` and `fuseplane --help` stay quick.
+_MODULES = {
+    "BeamSearchParams": "sampling_params",
+    "CompletionOutput": "outputs",
+    "FuseplaneError": "errors",
+    "LLM": "llm",
+    "RequestOutput": "outputs",
+    "SamplingParams": "sampling_params",
+    "TextPrompt": "inputs",
+    "TokensPrompt": "inputs",
+}
+__all__ = list(_MODULES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module 'fuseplane' has no attribute {name!r}")
+    return getattr(import_module(f"fuseplane.{_MODULES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*globals(), *_MODULES]

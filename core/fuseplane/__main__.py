@@ -1,0 +1,3 @@
+from fuseplane.cli import main
+
+raise SystemExit(main())

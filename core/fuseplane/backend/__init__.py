@@ -1,0 +1,49 @@
+"""The public interface for backends. With `fuseplane.ops`, it is all that a backend may import. It loads no torch."""
+
+from fuseplane.backend.attention import AttentionBackend, AttentionLayer, CacheSpec, KVCache
+from fuseplane.backend.fusion import Cell, Fusion
+from fuseplane.backend.hooks import INTERFACE_VERSION, hookimpl
+from fuseplane.backend.kernels import Kernel, Site
+from fuseplane.backend.linear import LinearKernel, LinearTensors, LinearWeight, PackedLinear
+from fuseplane.backend.platform import Default, Device, Platform, Runtime, Unavailable
+from fuseplane.backend.program import Call, Capture, Program, Replay, Slot
+from fuseplane.backend.specs import LOGIT_ROWS, TOKENS, Constant, Parameter, TensorSpec
+from fuseplane.backend.step import Sampling, Step
+from fuseplane.config.base import Settings
+from fuseplane.errors import SettingsError
+
+__all__ = [
+    "INTERFACE_VERSION",
+    "LOGIT_ROWS",
+    "TOKENS",
+    "AttentionBackend",
+    "AttentionLayer",
+    "CacheSpec",
+    "Call",
+    "Capture",
+    "Cell",
+    "Constant",
+    "Default",
+    "Device",
+    "Fusion",
+    "KVCache",
+    "Kernel",
+    "LinearKernel",
+    "LinearTensors",
+    "LinearWeight",
+    "PackedLinear",
+    "Parameter",
+    "Platform",
+    "Program",
+    "Replay",
+    "Runtime",
+    "Sampling",
+    "Settings",
+    "SettingsError",
+    "Site",
+    "Slot",
+    "Step",
+    "TensorSpec",
+    "Unavailable",
+    "hookimpl",
+]

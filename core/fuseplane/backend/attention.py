@@ -1,0 +1,92 @@
+"""Attention backends. Each owns the layout of the paged KV cache."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from fuseplane.backend.kernels import accept_all
+from fuseplane.backend.platform import Runtime
+from fuseplane.backend.step import Step
+
+if TYPE_CHECKING:
+    import torch
+
+
+@dataclass(frozen=True)
+class AttentionLayer:
+    """Causal attention. Query head `h` reads KV head `h // (num_heads // num_kv_heads)`."""
+
+    index: int  # in CacheSpec.layers
+    num_heads: int
+    num_kv_heads: int
+    head_size: int
+    scale: float
+    window: int | None = None  # a token sees this many tokens, itself included
+
+
+@dataclass(frozen=True)
+class CacheSpec:
+    layers: tuple[AttentionLayer, ...]
+    dtype: torch.dtype
+    block_size: int
+    max_tokens: int  # in a step
+    max_seqs: int
+    max_context: int
+
+
+class KVCache(ABC):
+    """The blocks of all layers. Making one allocates nothing.
+
+    A slot that no running sequence has written may hold anything, NaN included.
+    """
+
+    def __init__(self, spec: CacheSpec, runtime: Runtime) -> None:
+        self.spec = spec
+        self.runtime = runtime
+
+    @property
+    @abstractmethod
+    def bytes_per_block(self) -> int: ...
+
+    @property
+    def workspace_bytes(self) -> int:
+        """The most that attention needs in one step, besides its inputs and outputs."""
+        return 0
+
+    @abstractmethod
+    def allocate(self, num_blocks: int, num_swap_blocks: int) -> None: ...
+
+    @abstractmethod
+    def copy_blocks(self, pairs: Sequence[tuple[int, int]]) -> None:
+        """Copy each (source, target) in order."""
+
+    @abstractmethod
+    def swap_out(self, pairs: Sequence[tuple[int, int]]) -> None:
+        """Copy each (block, swap block)."""
+
+    @abstractmethod
+    def swap_in(self, pairs: Sequence[tuple[int, int]]) -> None:
+        """Copy each (swap block, block)."""
+
+    @abstractmethod
+    def plan(self, step: Step) -> None:
+        """Called once before each step, outside any capture. `write` and `attend` then act on that step."""
+
+    @abstractmethod
+    def write(self, layer: AttentionLayer, key: torch.Tensor, value: torch.Tensor) -> None:
+        """Store [tokens, num_kv_heads * head_size] at the step's slots."""
+
+    @abstractmethod
+    def attend(self, layer: AttentionLayer, query: torch.Tensor, sinks: torch.Tensor | None) -> torch.Tensor:
+        """[tokens, num_heads * head_size], in and out. A head's sink is one more logit, with no value."""
+
+
+@dataclass(frozen=True)
+class AttentionBackend:
+    name: str
+    load: Callable[[CacheSpec, Runtime], KVCache]
+    declines: Callable[[CacheSpec], str | None] = accept_all
+    priority: int = 0

@@ -1,0 +1,71 @@
+"""The hooks. All are optional, and all run at start-up only. What a backend leaves out runs on plain PyTorch.
+
+Every plugin is asked about every device, so a hook that takes `device` returns None for one that it does not serve.
+"""
+
+from collections.abc import Mapping, Sequence
+
+import pluggy
+
+from fuseplane.backend.attention import AttentionBackend
+from fuseplane.backend.fusion import Cell, Fusion
+from fuseplane.backend.kernels import Kernel
+from fuseplane.backend.linear import LinearKernel
+from fuseplane.backend.platform import Default, Device, Platform, Runtime
+from fuseplane.backend.program import Capture
+from fuseplane.config.base import Settings
+
+INTERFACE_VERSION = 1
+
+hookspec = pluggy.HookspecMarker("fuseplane")
+hookimpl = pluggy.HookimplMarker("fuseplane")
+
+
+@hookspec
+def fuseplane_platforms() -> Sequence[Platform] | None:
+    """The platforms that this plugin adds. Import nothing heavy here."""
+
+
+@hookspec
+def fuseplane_settings() -> Mapping[str, type[Settings]] | None:
+    """This plugin's own settings, by namespace. Users give them in `additional_config`."""
+
+
+@hookspec
+def fuseplane_defaults(device: Device) -> Sequence[Default] | None:
+    """Engine settings that the platform prefers. They never replace the user's."""
+
+
+@hookspec(firstresult=True)
+def fuseplane_runtime(device: Device) -> Runtime | None:
+    """A new runtime for one engine on this device."""
+
+
+@hookspec
+def fuseplane_attention_backends(device: Device) -> Sequence[AttentionBackend] | None:
+    """KV cache layouts, each with the attention that reads it."""
+
+
+@hookspec
+def fuseplane_linear_kernels(device: Device) -> Sequence[LinearKernel] | None:
+    """Weight layouts, each with the matrix product that reads it."""
+
+
+@hookspec
+def fuseplane_kernels(device: Device) -> Sequence[Kernel] | None:
+    """Kernels for any op, plain or fused."""
+
+
+@hookspec
+def fuseplane_fusion_support(device: Device) -> Sequence[Cell] | None:
+    """The fusions, the core's or a plugin's, that this device should get."""
+
+
+@hookspec
+def fuseplane_passes(device: Device) -> Sequence[Fusion] | None:
+    """This plugin's own rewrites. They run in this order, after the core's."""
+
+
+@hookspec(firstresult=True)
+def fuseplane_capture(device: Device) -> Capture | None:
+    """How a step is recorded once and then replayed."""

@@ -1,0 +1,60 @@
+"""A step as a list of calls to bound kernels: what a capture mechanism records."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+from fuseplane.backend.kernels import Site
+from fuseplane.backend.platform import Runtime
+from fuseplane.backend.specs import TensorSpec
+from fuseplane.backend.step import Step
+
+if TYPE_CHECKING:
+    import torch
+
+
+@dataclass(frozen=True, eq=False)
+class Slot:
+    """The place of one activation."""
+
+    spec: TensorSpec
+
+
+@dataclass(frozen=True)
+class Call:
+    site: Site
+    kernel: str
+    run: Callable[..., Any]
+    inputs: Mapping[str, Slot]
+    constants: Mapping[str, Any]  # the other arguments: loaded weights, the cache, attributes
+    outputs: tuple[Slot, ...]
+    is_view: bool  # the outputs are parts of the input's rows, so the call computes nothing
+    releases: tuple[Slot, ...]  # no later call reads these, directly or through a view
+
+    def __call__(self, values: Mapping[Slot, torch.Tensor]) -> tuple[torch.Tensor, ...]:
+        result = self.run(**{name: values[slot] for name, slot in self.inputs.items()}, **self.constants)
+        return tuple(result) if isinstance(result, tuple | list) else (result,)
+
+
+@dataclass(frozen=True)
+class Program:
+    step: Step
+    inputs: Mapping[Slot, torch.Tensor]  # the step's tensors, at full size
+    calls: tuple[Call, ...]
+    outputs: tuple[Slot, ...]
+
+    def run_eagerly(self) -> tuple[torch.Tensor, ...]:
+        counts = self.step.counts
+        values = {slot: tensor[: counts[slot.spec.rows]] for slot, tensor in self.inputs.items()}
+        for call in self.calls:
+            values.update(zip(call.outputs, call(values), strict=True))
+            for slot in call.releases:
+                del values[slot]
+        return tuple(values[slot] for slot in self.outputs)
+
+
+# Runs whatever the program's step holds now. The outputs may have spare rows, and last until the next run.
+Replay: TypeAlias = Callable[[], "tuple[torch.Tensor, ...]"]
+Capture: TypeAlias = Callable[[Program, Runtime], Replay]

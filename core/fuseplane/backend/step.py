@@ -1,0 +1,54 @@
+"""One step's inputs.
+
+Each tensor is made once, on the device, at the size of the largest step, and is rewritten in place. The counts say
+how much of it is in use. A recorded step can therefore keep the addresses.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from fuseplane.backend.specs import LOGIT_ROWS, TOKENS
+
+if TYPE_CHECKING:
+    import torch
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """How each row of logits becomes a token. `ops.sample` defines the arithmetic."""
+
+    temperature: torch.Tensor  # [rows] float32; 0 is greedy
+    top_k: torch.Tensor  # [rows] int32; 0 keeps all
+    top_p: torch.Tensor  # [rows] float32
+    min_p: torch.Tensor  # [rows] float32
+    keys: torch.Tensor  # [rows] int64: all of the draw's randomness
+    edit_starts: torch.Tensor  # [rows + 1] int32: row r owns edits edit_starts[r] to edit_starts[r + 1]
+    edit_tokens: torch.Tensor  # [edits] int32, distinct within a row
+    edit_values: torch.Tensor  # [edits, 3] float32: bias, repetition penalty, amount subtracted
+
+
+@dataclass
+class Step:
+    """Integers are int32. A sequence's tokens are consecutive, and are the last of its context."""
+
+    token_ids: torch.Tensor  # [tokens]
+    positions: torch.Tensor  # [tokens]
+    slots: torch.Tensor  # [tokens]: block * block_size + offset
+    query_starts: torch.Tensor  # [seqs + 1]: where each sequence's tokens begin
+    context_lens: torch.Tensor  # [seqs], with this step's tokens
+    block_tables: torch.Tensor  # [seqs, blocks]
+    logit_rows: torch.Tensor  # [rows]: the tokens whose logits are wanted
+    sampling: Sampling
+    num_tokens: int = 0
+    num_seqs: int = 0
+    num_logit_rows: int = 0  # may be 0
+
+    @property
+    def counts(self) -> dict[str, int]:
+        return {TOKENS: self.num_tokens, LOGIT_ROWS: self.num_logit_rows}
+
+    @property
+    def capacity(self) -> dict[str, int]:
+        return {TOKENS: len(self.token_ids), LOGIT_ROWS: len(self.logit_rows)}

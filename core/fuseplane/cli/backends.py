@@ -1,0 +1,31 @@
+"""`fuseplane backends`: each platform, and why it was chosen, skipped or broken."""
+
+import argparse
+
+from fuseplane.cli.flags import Commands, add_flags
+from fuseplane.config import EngineSettings
+
+
+def register(commands: Commands) -> None:
+    summary = "list the platforms, and why each is chosen, skipped or broken"
+    parser = commands.add_parser("backends", help=summary, description=summary)
+    add_flags(parser, "engine", EngineSettings, only=("platform", "additional_config"))
+    parser.set_defaults(run=run)
+
+
+def run(args: argparse.Namespace) -> int:
+    from fuseplane.plugins import Plugins
+
+    given = {name: value for name, value in vars(args).items() if name in EngineSettings.model_fields}
+    settings = EngineSettings(model="none", **given)
+    verdicts = Plugins().survey(settings.platform, settings.additional_config)
+    width = max((len(verdict.name) for verdict in verdicts), default=0)
+    for verdict in verdicts:
+        print(f"{verdict.name:{width}}  {verdict.outcome:7}  {verdict.reason}")
+        if device := verdict.device:
+            about = f"{device.name} ({device.architecture}), {device.memory_bytes / (1 << 30):.1f} GiB free"
+            for line in (about, *device.warnings):
+                print(" " * (width + 11) + line)
+    if not verdicts:
+        print("no backend is installed")
+    return 0 if any(verdict.outcome == "chosen" for verdict in verdicts) else 1

@@ -1,0 +1,68 @@
+"""`fuseplane chat`: a conversation in the terminal."""
+
+import argparse
+import contextlib
+import sys
+
+from pydantic import Field
+
+from fuseplane.cli.flags import Commands, add_command, read_settings
+from fuseplane.cli.printing import print_as_generated
+from fuseplane.config import EngineSettings
+from fuseplane.config.base import Settings
+from fuseplane.errors import RequestError, SettingsError
+from fuseplane.sampling_params import SamplingParams
+
+
+class ChatSettings(Settings):
+    system_prompt: str | None = Field(None, description="a system message to begin with")
+
+
+def register(commands: Commands) -> None:
+    groups: dict[str, type[Settings]] = {"conversation": ChatSettings, "sampling": SamplingParams}
+    add_command(commands, "chat", "talk to a model in the terminal", groups).set_defaults(run=run)
+
+
+def run(args: argparse.Namespace) -> int:
+    own, sampling, settings = read_settings(
+        args, ChatSettings, SamplingParams, EngineSettings, defaults={"max_tokens": None}
+    )
+    system_prompt, params = ChatSettings(**own).system_prompt, SamplingParams(**sampling)
+    if params.n > 1 or not params.detokenize or params.logprobs is not None or params.prompt_logprobs is not None:
+        raise SettingsError("chat shows one reply as text; for n, logprobs or token ids, use `fuseplane generate`")
+
+    from fuseplane.llm import LLM
+
+    opening = [{"role": "system", "content": system_prompt}] if system_prompt else []
+    messages, status = list(opening), 0
+    with LLM(**settings | {"disable_log_stats": True}) as llm:
+        engine = llm.engine
+        llm.get_tokenizer().chat_template.require()
+        if sys.stdin.isatty():
+            with contextlib.suppress(ImportError):
+                import readline  # noqa: F401 - gives input() editing and history
+            print("Ctrl-C stops a reply, /reset forgets the conversation, and Ctrl-D leaves.", file=sys.stderr)
+        while (line := _read_line()) not in (None, "/exit"):
+            if line == "/reset":
+                messages = list(opening)
+            elif line:
+                turn = [*messages, {"role": "user", "content": line}]
+                try:
+                    prompt = engine.intake.chat_prompt(turn, add_generation_prompt=True)
+                    request = engine.intake.make_request(prompt, params)
+                    print_as_generated(engine, request)
+                    messages = [*turn, {"role": "assistant", "content": request.output().outputs[0].text}]
+                except RequestError as error:
+                    print(f"fuseplane: error: {error}", file=sys.stderr)
+                    status = 1
+                except KeyboardInterrupt:
+                    engine.reset()
+                    print()
+    return status
+
+
+def _read_line() -> str | None:
+    try:
+        return input("> " if sys.stdin.isatty() else "").strip()
+    except EOFError:
+        return None

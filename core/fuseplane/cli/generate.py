@@ -1,0 +1,67 @@
+"""`fuseplane generate`: complete prompts, and exit."""
+
+import argparse
+import json
+import sys
+from dataclasses import asdict
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, Field
+
+from fuseplane.cli.flags import Commands, add_command, read_settings
+from fuseplane.cli.printing import print_as_generated
+from fuseplane.config import EngineSettings
+from fuseplane.config.base import Settings
+from fuseplane.errors import SettingsError
+from fuseplane.sampling_params import SamplingParams
+
+_MAX_TOKENS = 256  # Python's default of 16 is vLLM's, and too few for an answer
+
+
+class GenerateSettings(Settings):
+    prompt: Annotated[list[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)] = Field(
+        [], description="one or more prompts; by default standard input is the prompt"
+    )
+    chat: bool | None = Field(
+        None, description="send each prompt as a user's message; by default, if the model has a chat template"
+    )
+    output_json: bool = Field(False, description="print each whole result as a line of JSON")
+
+
+def register(commands: Commands) -> None:
+    groups: dict[str, type[Settings]] = {"prompts": GenerateSettings, "sampling": SamplingParams}
+    add_command(commands, "generate", "complete prompts, and exit", groups).set_defaults(run=run)
+
+
+def run(args: argparse.Namespace) -> None:
+    own, sampling, engine = read_settings(
+        args, GenerateSettings, SamplingParams, EngineSettings, defaults={"max_tokens": _MAX_TOKENS}
+    )
+    options, params = GenerateSettings(**own), SamplingParams(**sampling)
+    texts = options.prompt or [_standard_input()]
+
+    from fuseplane.llm import LLM
+
+    with LLM(**engine) as llm:
+        intake = llm.engine.intake
+        prompts: list[Any] = texts
+        if llm.get_tokenizer().chat_template.exists if options.chat is None else options.chat:
+            conversations = [[{"role": "user", "content": text}] for text in texts]
+            prompts = [intake.chat_prompt(messages, add_generation_prompt=True) for messages in conversations]
+        needs_json = params.logprobs is not None or params.prompt_logprobs is not None or not params.detokenize
+        if options.output_json or needs_json:
+            for output in llm.generate(prompts, params, use_tqdm=False):
+                print(json.dumps(asdict(output), ensure_ascii=False))
+        elif len(prompts) == params.n == 1:
+            print_as_generated(llm.engine, intake.make_request(prompts[0], params))
+        else:
+            for number, output in enumerate(llm.generate(prompts, params, use_tqdm=sys.stderr.isatty()), 1):
+                for completion in output.outputs:
+                    print(f"--- prompt {number}, completion {completion.index + 1}\n{completion.text}")
+
+
+def _standard_input() -> str:
+    text = "" if sys.stdin.isatty() else sys.stdin.buffer.read().decode("utf-8-sig", errors="surrogateescape")
+    if not text:
+        raise SettingsError("no prompt is given; add --prompt TEXT, or pipe one in")
+    return text

@@ -1,0 +1,1 @@
+"""From a model's description to a program of bound kernels: trace, select, rewrite, bind."""

@@ -1,0 +1,71 @@
+"""Turning a plan into a program: loading each site's kernel, and working out how long each activation lives."""
+
+import operator
+from collections.abc import Mapping
+from typing import Any
+
+from torch import fx
+
+from fuseplane.backend import Call, KVCache, Program, Runtime, Slot, Step
+from fuseplane.compiler.graph import op_nodes, output_specs
+from fuseplane.compiler.plan import Plan
+from fuseplane.loading.weights import Weight
+
+
+class Lifetimes:
+    """A slot for each activation in a graph, and the call after which it is dead."""
+
+    def __init__(self, graph: fx.Graph) -> None:
+        self.results: dict[fx.Node, tuple[Slot, ...]] = {}
+        self.releases: dict[fx.Node, list[Slot]] = {}
+        bases: dict[Slot, list[Slot]] = {}  # what a view keeps alive
+        last_use: dict[Slot, fx.Node] = {}
+        for node in graph.nodes:
+            if node.target is operator.getitem:
+                self.results[node] = (self.results[node.args[0]][node.args[1]],)
+                continue
+            read = [slot for source in node.all_input_nodes for slot in self.results[source]]
+            read += [base for slot in read for base in bases.get(slot, ())]
+            made = tuple(Slot(spec) for spec in output_specs(node)) if node.meta.get("spec") is not None else ()
+            if getattr(node.target, "is_view", False):
+                bases.update(dict.fromkeys(made, read))
+            last_use.update(dict.fromkeys((*read, *made), node))
+            self.results[node], self.releases[node] = made, []
+        for slot, node in last_use.items():
+            self.releases[node].append(slot)
+
+
+def bind(plan: Plan, weights: Mapping[Weight, Any], cache: KVCache, step: Step, runtime: Runtime) -> Program:
+    lifetimes = Lifetimes(plan.graph)
+    slots = {node: results[0] for node, results in lifetimes.results.items() if results}
+    given = {
+        node: cache if node.target == "cache" else getattr(step, str(node.target))
+        for node in plan.graph.find_nodes(op="placeholder")
+    }
+
+    def resolve(arg: Any) -> Any:
+        return given[arg] if isinstance(arg, fx.Node) else weights[arg] if isinstance(arg, Weight) else arg
+
+    calls = []
+    for node, op in op_nodes(plan.graph):
+        site = plan.selector.site(node, op)
+        kernel = plan.selector.kernel(site, op).chosen
+        inputs = {name: slots[arg] for name, arg in node.kwargs.items() if isinstance(arg, fx.Node) and arg in slots}
+        calls.append(
+            Call(
+                site=site,
+                kernel=kernel.name,
+                run=kernel.load(site, runtime),
+                inputs=inputs,
+                constants={name: resolve(arg) for name, arg in node.kwargs.items() if name not in inputs},
+                outputs=lifetimes.results[node],
+                is_view=op.is_view,
+                releases=tuple(lifetimes.releases[node]),
+            )
+        )
+    return Program(
+        step=step,
+        inputs={slots[node]: tensor for node, tensor in given.items() if node in slots},
+        calls=tuple(calls),
+        outputs=tuple(slots[node] for node in plan.graph.output_node().all_input_nodes),
+    )

@@ -1,0 +1,88 @@
+"""The traced graph: an FX graph whose calls are all ops, with every argument given by name.
+
+Weights are arguments that describe themselves, so a graph holds no tensor. An op with several results is followed by
+a `getitem` for each.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Iterator
+from typing import Any, TypeVar, cast
+
+from torch import fx
+
+from fuseplane.backend import TensorSpec
+from fuseplane.ops.define import Op, Symbol
+
+T = TypeVar("T")
+
+
+class Value(Symbol):
+    """A node, as model code sees it."""
+
+    def __init__(self, node: fx.Node, recorder: Recorder) -> None:
+        self.node = node
+        self.recorder = recorder
+
+    @property
+    def spec(self) -> TensorSpec:
+        return cast(TensorSpec, self.node.meta["spec"])
+
+    @property
+    def width(self) -> int:
+        return self.spec.width
+
+    def emit(self, op: Op, args: dict[str, Any]) -> Value | tuple[Value, ...]:
+        return self.recorder.call(op, args)
+
+
+class Recorder:
+    """Adds nodes at the graph's insertion point, marked with the current layer."""
+
+    def __init__(self, graph: fx.Graph, layer: int | None = None) -> None:
+        self.graph = graph
+        self.layer = layer
+        self.recorded: list[fx.Node] = []
+
+    def input(self, name: str, spec: TensorSpec | None = None) -> Value:
+        """An input without a spec is an object, such as the cache."""
+        return self._value(self.graph.placeholder(name), spec)
+
+    def call(self, op: Op, args: dict[str, Any]) -> Value | tuple[Value, ...]:
+        kwargs = {name: arg.node if isinstance(arg, Value) else arg for name, arg in args.items()}
+        specs = op.shape(**{name: describe(arg) for name, arg in kwargs.items()})
+        whole = self._value(self.graph.create_node("call_function", op, kwargs=kwargs, name=op.name), specs)
+        if isinstance(specs, TensorSpec):
+            return whole
+        return tuple(
+            self._value(
+                self.graph.create_node("call_function", operator.getitem, (whole.node, index), name="item"), spec
+            )
+            for index, spec in enumerate(specs)
+        )
+
+    def _value(self, node: fx.Node, spec: object) -> Value:
+        node.meta.update(spec=spec, layer=self.layer)
+        self.recorded.append(node)
+        return Value(node, self)
+
+
+def describe(arg: Any) -> Any:
+    """A node's spec. Any other argument describes itself."""
+    return arg.meta["spec"] if isinstance(arg, fx.Node) else arg
+
+
+def op_nodes(graph: fx.Graph) -> Iterator[tuple[fx.Node, Op]]:
+    return ((node, node.target) for node in graph.nodes if isinstance(node.target, Op))
+
+
+def output_specs(node: fx.Node) -> tuple[TensorSpec, ...]:
+    specs = node.meta["spec"]
+    return specs if isinstance(specs, tuple) else (specs,)
+
+
+def arguments_of(graph: fx.Graph, kind: type[T]) -> list[T]:
+    """The distinct arguments of one kind, in order of first use."""
+    found = (arg for node, _ in op_nodes(graph) for arg in node.kwargs.values() if isinstance(arg, kind))
+    return list(dict.fromkeys(found))

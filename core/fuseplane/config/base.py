@@ -1,0 +1,49 @@
+"""The base of every settings model: strict about names, and brief about mistakes."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from fuseplane.errors import SettingsError, suggest
+
+
+class Settings(BaseModel):
+    """Raises `SettingsError` for an unknown name or a bad value. `model_fields_set` holds what the user gave."""
+
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False, validate_assignment=True, defer_build=True)
+
+    def __init__(self, **values: Any) -> None:
+        try:
+            super().__init__(**values)
+        except ValidationError as error:
+            raise SettingsError(describe(error, type(self))) from None
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        before, given = dict(self.__dict__), set(self.model_fields_set)
+        try:
+            super().__setattr__(name, value)
+        except ValidationError as error:
+            # pydantic keeps a value that only a whole-model check refuses.
+            self.__dict__.update(before)
+            self.model_fields_set.intersection_update(given)
+            raise SettingsError(describe(error, type(self))) from None
+
+
+def describe(error: ValidationError, model: type[BaseModel]) -> str:
+    """The first of pydantic's complaints, as one sentence."""
+    problems = error.errors()
+    # A misspelt name also leaves the real one missing, and the misspelling is the cause.
+    problem: Mapping[str, Any] = next((one for one in problems if one["type"] == "extra_forbidden"), problems[0])
+    name = ".".join(str(part) for part in problem["loc"])
+    match problem["type"]:
+        case "extra_forbidden" | "no_such_attribute":
+            known = model.model_fields
+            return f"{name} is not a known setting; {suggest(name, known, 'choose from ' + ', '.join(known))}"
+        case "missing":
+            return f"{name} is missing; give it a value"
+        case "value_error":
+            return str(problem["ctx"]["error"])
+    shown = repr(problem["input"])
+    message = problem["msg"].replace("Input", "it", 1)
+    return f"{name}={shown[:60]} is invalid; {message[0].lower()}{message[1:]}"

@@ -1,0 +1,93 @@
+"""The engine's settings. Names are vLLM's wherever it has the setting."""
+
+import os
+from typing import Any, Literal
+
+from pydantic import Field, field_validator
+
+from fuseplane.config.base import Settings
+
+_DTYPE_ALIASES = {"half": "float16", "float": "float32", "bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
+
+
+class EngineSettings(Settings):
+    # The model.
+    model: str = Field(min_length=1, description="a folder, or a name on the Hugging Face hub")
+    revision: str | None = Field(None, description="branch, tag or commit on the hub")
+    download_dir: str | None = Field(None, description="where downloads are kept; by default the hub's own cache")
+    tokenizer: str | None = Field(None, description="folder or hub name of the tokenizer; by default the model's")
+    skip_tokenizer_init: bool = Field(False, description="load no tokenizer: token ids in, token ids out")
+    chat_template: str | None = Field(None, description="a Jinja template, or its file, in place of the model's")
+    trust_remote_code: bool = Field(False, description="allow code that comes with the checkpoint to run")
+    dtype: Literal["auto", "bfloat16", "float16", "float32"] = Field(
+        "auto", description="type of weights, activations and cache; auto is the checkpoint's"
+    )
+    max_model_len: int | None = Field(None, ge=2, description="most tokens in a sequence; by default the model's limit")
+    hf_overrides: dict[str, Any] = Field({}, description="values that replace those in the model's config.json")
+    generation_config: Literal["auto", "vllm"] = Field(
+        "auto", description="auto takes sampling defaults from generation_config.json; vllm takes none"
+    )
+    seed: int | None = Field(None, description="makes requests without a seed of their own repeatable")
+    max_logprobs: int = Field(20, ge=0, description="most alternatives that a request may have scored")
+
+    # Memory.
+    gpu_memory_utilization: float = Field(
+        0.9, gt=0, le=1, description="share of the device's memory for weights, the largest step and the cache"
+    )
+    kv_cache_memory_bytes: int | None = Field(None, ge=1, description="the cache's size, instead of what is left over")
+    num_gpu_blocks_override: int | None = Field(None, ge=1, description="the cache's size in blocks")
+    block_size: Literal[8, 16, 32, 64] = Field(16, description="tokens in a cache block")
+    enable_prefix_caching: bool = Field(True, description="reuse the cache of prompts that begin alike")
+    preemption_mode: Literal["recompute", "swap"] = Field(
+        "recompute", description="what becomes of a sequence's cache when it must make room"
+    )
+    swap_space: float = Field(4, ge=0, le=1 << 20, description="GiB of host memory for swapped blocks")
+
+    # Batching.
+    max_num_seqs: int = Field(256, ge=1, le=1 << 16, description="most sequences running at once")
+    max_num_batched_tokens: int = Field(2048, ge=1, le=1 << 24, description="most tokens in a step")
+    enable_chunked_prefill: bool = Field(True, description="spread a long prompt over several steps")
+    scheduler_delay_factor: float = Field(
+        0.0, ge=0, description="while others decode, gather new prompts for this fraction of a prompt step's time"
+    )
+
+    # Platform and kernels.
+    platform: str | None = Field(None, description="a name from `fuseplane backends`; by default detected")
+    tensor_parallel_size: int = Field(1, ge=1, description="devices that share the model")
+    enforce_eager: bool = Field(False, description="run the kernels one by one, unfused and not replayed")
+    disabled_kernels: list[str] = Field([], description="kernels to pass over, by name or pattern, such as 'cpu_*'")
+    additional_config: dict[str, dict[str, Any]] = Field({}, description="backends' own settings, by namespace")
+
+    # Reporting.
+    disable_log_stats: bool = Field(False, description="log no throughput and cache figures")
+
+    @field_validator("model", "tokenizer", "download_dir", "chat_template", mode="before")
+    @classmethod
+    def _path_as_text(cls, value: Any) -> Any:
+        return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+    @field_validator("dtype", mode="before")
+    @classmethod
+    def _dtype_name(cls, value: Any) -> str:
+        name = str(value).removeprefix("torch.")
+        return _DTYPE_ALIASES.get(name, name)
+
+    @field_validator("block_size", mode="before")
+    @classmethod
+    def _number(cls, value: Any) -> Any:
+        return int(value) if isinstance(value, str) and value.isdecimal() else value
+
+    @field_validator("disabled_kernels", mode="before")
+    @classmethod
+    def _comma_separated(cls, value: Any) -> Any:
+        entries = [value] if isinstance(value, str) else value
+        if isinstance(entries, list | tuple) and all(isinstance(entry, str) for entry in entries):
+            return [name.strip() for entry in entries for name in entry.split(",") if name.strip()]
+        return value
+
+    @field_validator("tensor_parallel_size")
+    @classmethod
+    def _one_device(cls, size: int) -> int:
+        if size != 1:
+            raise ValueError(f"tensor_parallel_size={size} is unsupported in this version; use 1")
+        return size

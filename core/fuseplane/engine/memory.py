@@ -1,0 +1,88 @@
+"""Sizing the cache: what is left of the budget after the weights and the largest step."""
+
+from dataclasses import dataclass
+
+from fuseplane.backend import LOGIT_ROWS, TOKENS, KVCache, Slot
+from fuseplane.compiler.bind import Lifetimes
+from fuseplane.compiler.plan import Plan
+from fuseplane.config import EngineSettings
+from fuseplane.engine.logprobs import ROWS_AT_ONCE
+from fuseplane.engine.staging import max_logit_rows, staging_bytes
+from fuseplane.errors import SettingsError
+
+_MAX_SLOTS = (1 << 31) - 1  # slots are int32
+_TEMPORARIES = 4  # float32 copies of its widest operand that an op's reference may hold at once
+
+
+@dataclass(frozen=True)
+class MemoryPlan:
+    budget_bytes: int
+    weight_bytes: int
+    step_bytes: int
+    bytes_per_block: int
+    num_blocks: int
+    num_swap_blocks: int
+
+
+def format_bytes(count: float) -> str:
+    return f"{count / (1 << 30):.2f} GiB" if count >= 1 << 30 else f"{count / (1 << 20):.1f} MiB"
+
+
+def plan_memory(plan: Plan, cache: KVCache, settings: EngineSettings, vocab_size: int) -> MemoryPlan:
+    """Computed from shapes alone, before anything is loaded."""
+    device, per_block = plan.selector.device, cache.bytes_per_block
+    budget = int(settings.gpu_memory_utilization * device.memory_bytes)
+    weight_bytes = sum(weight.num_bytes for weight in plan.weights)
+    step_bytes = _step_bytes(plan, vocab_size) + cache.workspace_bytes
+    spare = budget - weight_bytes - step_bytes
+    if spare < per_block:
+        raise SettingsError(
+            f"the weights ({format_bytes(weight_bytes)}) and the largest step ({format_bytes(step_bytes)}) leave no "
+            f"cache in a budget of {format_bytes(budget)}; raise gpu_memory_utilization, lower max_num_batched_tokens "
+            "or max_num_seqs, or choose a smaller model"
+        )
+
+    swap_bytes = int(settings.swap_space * (1 << 30)) if settings.preemption_mode == "swap" else 0
+    if device.uses_host_memory:
+        swap_bytes = min(swap_bytes, spare // 4)
+        spare -= swap_bytes
+    if settings.num_gpu_blocks_override or settings.kv_cache_memory_bytes:
+        num_blocks = _asked_for(settings, per_block, spare)
+    elif device.uses_host_memory and "gpu_memory_utilization" not in settings.model_fields_set:
+        # Other programs live in this memory too, and a prefix cache fills whatever it is given.
+        num_blocks = max(1, spare // 2 // per_block)
+    else:
+        num_blocks = max(1, spare // per_block)
+    num_blocks = min(num_blocks, _MAX_SLOTS // settings.block_size)
+    return MemoryPlan(budget, weight_bytes, step_bytes, per_block, num_blocks, swap_bytes // per_block)
+
+
+def _asked_for(settings: EngineSettings, per_block: int, spare: int) -> int:
+    name = "num_gpu_blocks_override" if settings.num_gpu_blocks_override else "kv_cache_memory_bytes"
+    num_blocks = settings.num_gpu_blocks_override or (settings.kv_cache_memory_bytes or 0) // per_block
+    if not num_blocks:
+        raise SettingsError(f"{name} is less than one block; give at least {per_block}")
+    if num_blocks * per_block > spare:
+        raise SettingsError(
+            f"{name} asks for {format_bytes(num_blocks * per_block)} of cache, and {format_bytes(spare)} is left; "
+            "lower it, or raise gpu_memory_utilization"
+        )
+    return num_blocks
+
+
+def _step_bytes(plan: Plan, vocab_size: int) -> int:
+    """An upper bound that holds even if a buffer is reused only for activations of its own shape."""
+    counts = {TOKENS: plan.cache.max_tokens, LOGIT_ROWS: max_logit_rows(plan.cache)}
+    lifetimes = Lifetimes(plan.graph)
+    buffers: list[Slot] = []
+    idle: list[Slot] = []
+    for node, released in lifetimes.releases.items():
+        for slot in lifetimes.results[node]:
+            if twin := next((one for one in idle if one.spec == slot.spec), None):
+                idle.remove(twin)
+            else:
+                buffers.append(slot)
+        idle += released
+    widest = max(slot.spec.width for slot in buffers if slot.spec.rows == TOKENS)
+    temporaries = 4 * _TEMPORARIES * max(counts[TOKENS] * widest, ROWS_AT_ONCE * vocab_size)
+    return sum(slot.spec.num_bytes(counts) for slot in buffers) + temporaries + staging_bytes(plan.cache, vocab_size)

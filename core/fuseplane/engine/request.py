@@ -1,0 +1,105 @@
+"""A request and its completions: what they have produced, and when they stop."""
+
+import time
+from collections.abc import Set
+from dataclasses import dataclass, field
+
+from fuseplane.engine.sampler import SequenceSampler
+from fuseplane.engine.sequence import Sequence
+from fuseplane.outputs import CompletionOutput, FinishReason, Logprobs, RequestMetrics, RequestOutput
+from fuseplane.sampling_params import SamplingParams
+from fuseplane.text.stream import TextStream
+from fuseplane.text.tokenizer import Tokenizer
+
+
+@dataclass(eq=False)
+class Request:
+    """A request that has passed every check. The engine knows it by identity, so its id need not be unique."""
+
+    request_id: str
+    prompt: str | None
+    prompt_token_ids: list[int]
+    params: SamplingParams  # with the model's defaults filled in
+    max_tokens: int  # within the context
+    seed: int
+    eos_token_ids: Set[int]  # empty with ignore_eos
+    keeps_blocks: bool = False  # after it finishes, until it is aborted, so that other requests can fork from it
+    metrics: RequestMetrics = field(default_factory=lambda: RequestMetrics(time.monotonic()))
+    completions: list["Completion"] = field(default_factory=list)  # the first computes the prompt for all
+    prompt_logprobs: list[Logprobs | None] = field(default_factory=lambda: [None])
+    num_finished: int = 0
+
+    @property
+    def finished(self) -> bool:
+        return self.metrics.finished_time is not None
+
+    def output(self) -> RequestOutput:
+        return RequestOutput(
+            request_id=self.request_id,
+            prompt=self.prompt,
+            prompt_token_ids=self.prompt_token_ids,
+            prompt_logprobs=None if self.params.prompt_logprobs is None else self.prompt_logprobs,
+            outputs=[completion.output() for completion in self.completions],
+            finished=self.finished,
+            metrics=self.metrics,
+            num_cached_tokens=(self.completions[0].sequence.num_cached_tokens or 0) if self.completions else 0,
+        )
+
+
+class Completion:
+    """One of a request's `n` outputs."""
+
+    def __init__(self, request: Request, index: int, tokenizer: Tokenizer | None, vocab_size: int) -> None:
+        params, prompt = request.params, request.prompt_token_ids
+        self.request = request
+        self.index = index
+        self.sequence = Sequence(prompt, request.metrics.arrival_time, params.prompt_logprobs is not None and not index)
+        self._stop_ids = {*params.stop_token_ids, *request.eos_token_ids}
+        self.sampler = SequenceSampler(params, request.seed, index, prompt, self._stop_ids, vocab_size)
+        self.stream: TextStream | None = None
+        if tokenizer is not None and params.detokenize:
+            self.stream = TextStream(
+                tokenizer,
+                prompt,
+                params.stop,
+                keep_stop=params.include_stop_str_in_output,
+                skip_special=params.skip_special_tokens,
+            )
+        self.token_ids: list[int] = []
+        self.logprobs: list[Logprobs] = []
+        self.finish_reason: FinishReason | None = None
+        self.stop_reason: int | str | None = None
+
+    def append(self, token: int) -> None:
+        params, stream = self.request.params, self.stream
+        self.token_ids.append(token)
+        self.sequence.token_ids.append(token)
+        self.sampler.observe(token)
+        may_stop = len(self.token_ids) > params.min_tokens
+        if may_stop and token in self._stop_ids:
+            if stream and params.include_stop_str_in_output:
+                stream.push(token, may_stop=False)
+            self.finish("stop", None if token in self.request.eos_token_ids else token)
+        elif stream and (stop := stream.push(token, may_stop)) is not None:
+            self.finish("stop", stop)
+        elif len(self.token_ids) == self.request.max_tokens:
+            self.finish("length")
+
+    def finish(self, reason: FinishReason, stop_reason: int | str | None = None) -> None:
+        self.finish_reason, self.stop_reason = reason, stop_reason
+        self.request.num_finished += 1
+        if self.stream:
+            self.stream.close()
+
+    def output(self) -> CompletionOutput:
+        is_scored = self.request.params.logprobs is not None
+        own_scores = (scores[token].logprob for token, scores in zip(self.token_ids, self.logprobs, strict=True))
+        return CompletionOutput(
+            index=self.index,
+            text=self.stream.text if self.stream else "",
+            token_ids=list(self.token_ids),
+            cumulative_logprob=sum(own_scores) if is_scored else None,
+            logprobs=list(self.logprobs) if is_scored else None,
+            finish_reason=self.finish_reason,
+            stop_reason=self.stop_reason,
+        )

@@ -1,0 +1,33 @@
+"""Running one batch on the device."""
+
+from collections.abc import Sequence
+
+import torch
+
+from fuseplane.backend import KVCache, Replay, Runtime
+from fuseplane.engine.sampler import SequenceSampler
+from fuseplane.engine.scheduler import Batch
+from fuseplane.engine.staging import Staging
+
+
+class Runner:
+    def __init__(self, runtime: Runtime, cache: KVCache, staging: Staging, replay: Replay) -> None:
+        self.runtime = runtime
+        self.cache = cache
+        self.replay = replay
+        self._staging = staging
+
+    def run(self, batch: Batch, samplers: Sequence[SequenceSampler]) -> tuple[list[int], torch.Tensor]:
+        """The sampled tokens, and the logits in `Staging`'s order of rows, which last until the next run."""
+        self.runtime.activate()
+        transfers = batch.transfers
+        if transfers.swap_out:
+            self.cache.swap_out(transfers.swap_out)
+        if transfers.copies:
+            self.cache.copy_blocks(transfers.copies)
+        if transfers.swap_in:
+            self.cache.swap_in(transfers.swap_in)
+        self._staging.fill(batch, samplers)
+        self.cache.plan(self._staging.step)
+        logits, tokens = self.replay()
+        return tokens[: len(samplers)].tolist(), logits

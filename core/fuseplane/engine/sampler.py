@@ -1,0 +1,84 @@
+"""One sequence's sampling state: its source of randomness, and the edits that it makes to logits."""
+
+from collections.abc import Iterable, Set
+from hashlib import blake2b
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fuseplane.sampling_params import SamplingParams
+
+_MASK = (1 << 64) - 1
+_MIN_TEMPERATURE = 1e-5  # below it, dividing by the temperature overflows sooner than it changes the choice
+_MAX_BIAS = 100.0
+_BIAS, _REPETITION, _SUBTRACTED = range(3)
+
+
+class SequenceSampler:
+    """Nothing here depends on the batch, so a seeded sequence draws the same tokens however it is scheduled."""
+
+    def __init__(
+        self,
+        params: SamplingParams,
+        seed: int,
+        index: int,
+        prompt_ids: Iterable[int],
+        stop_ids: Set[int],
+        vocab_size: int,
+    ) -> None:
+        self.temperature = params.temperature if params.temperature >= _MIN_TEMPERATURE else 0.0
+        self.top_k = params.top_k if 0 < params.top_k < vocab_size else 0
+        self.top_p = params.top_p
+        self.min_p = params.min_p
+        self._params = params
+        self._stream = int.from_bytes(blake2b(f"{seed:x} {index}".encode(), digest_size=8).digest(), "little")
+        self._num_drawn = 0
+        self._counts: dict[int, int] = {}
+        self._penalises = bool(params.repetition_penalty != 1 or params.presence_penalty or params.frequency_penalty)
+        self._rows: dict[int, int] = {}  # each edited token's place in the two arrays
+        self._tokens: NDArray[np.int32] = np.empty(0, np.int32)
+        self._values: NDArray[np.float32] = np.empty((0, 3), np.float32)
+        self._banned = stop_ids if params.min_tokens else frozenset()
+
+        for token in params.logit_bias or ():
+            self._edit(token, _BIAS, self._bias(token))
+        for token in self._banned:
+            self._edit(token, _BIAS, -np.inf)
+        for token in set(prompt_ids) if params.repetition_penalty != 1 else ():
+            self._edit(token, _REPETITION, params.repetition_penalty)
+
+    @property
+    def key(self) -> int:
+        """The randomness of the next draw, as a signed 64-bit number: SplitMix64 of the draw's number."""
+        bits = (self._stream + self._num_drawn * 0x9E3779B97F4A7C15) & _MASK
+        bits = (bits ^ bits >> 30) * 0xBF58476D1CE4E5B9 & _MASK
+        bits = (bits ^ bits >> 27) * 0x94D049BB133111EB & _MASK
+        return (bits ^ bits >> 31) - (1 << 63)
+
+    @property
+    def edits(self) -> tuple[NDArray[np.int32], NDArray[np.float32]] | None:
+        """Tokens and their values, as in `Sampling`."""
+        return (self._tokens[: len(self._rows)], self._values[: len(self._rows)]) if self._rows else None
+
+    def observe(self, token: int) -> None:
+        params = self._params
+        self._num_drawn += 1
+        if self._num_drawn == params.min_tokens:
+            for banned in self._banned:
+                self._edit(banned, _BIAS, self._bias(banned))
+        if self._penalises:
+            count = self._counts[token] = self._counts.get(token, 0) + 1
+            self._edit(token, _REPETITION, params.repetition_penalty)
+            self._edit(token, _SUBTRACTED, params.presence_penalty + count * params.frequency_penalty)
+
+    def _bias(self, token: int) -> float:
+        return max(-_MAX_BIAS, min(_MAX_BIAS, (self._params.logit_bias or {}).get(token, 0.0)))
+
+    def _edit(self, token: int, column: int, value: float) -> None:
+        if (row := self._rows.get(token)) is None:
+            row = self._rows[token] = len(self._rows)
+            if row == len(self._tokens):
+                self._tokens = np.resize(self._tokens, 2 * row + 16)
+                self._values = np.resize(self._values, (2 * row + 16, 3))
+            self._tokens[row], self._values[row] = token, (0, 1, 0)
+        self._values[row, column] = value

@@ -1,0 +1,180 @@
+"""Continuous batching: which tokens of which sequences make up each step."""
+
+import time
+from collections import OrderedDict
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from fuseplane.config import EngineSettings
+from fuseplane.engine.blocks import BlockManager, Transfers
+from fuseplane.engine.sequence import Sequence
+
+# Prompt positions whose logits one step may compute. A row of logits is as wide as the vocabulary, so without this
+# bound a long prompt with prompt_logprobs would need gigabytes.
+MAX_SCORED_TOKENS = 128
+
+
+class Chunk(NamedTuple):
+    """Positions `start` to `end` of a sequence."""
+
+    sequence: Sequence
+    start: int
+    end: int
+    scored: range  # the prompt positions among them whose logits are wanted
+    samples: bool  # it reaches the sequence's last token
+
+
+@dataclass
+class Batch:
+    chunks: list[Chunk]
+    transfers: Transfers
+    num_tokens: int
+
+
+@dataclass
+class SchedulerCounters:
+    preemptions: int = 0
+    swaps: int = 0
+    prefix_queried_tokens: int = 0
+    prefix_hit_tokens: int = 0
+
+
+class Scheduler:
+    """First come, first served. Under pressure the latest to start gives way, so the earliest always finishes.
+
+    Every sequence must fit in the empty cache. A batch must be run and passed to `complete` before any other call.
+    """
+
+    def __init__(
+        self,
+        settings: EngineSettings,
+        num_blocks: int,
+        num_swap_blocks: int,
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
+        self.settings = settings
+        self.blocks = BlockManager(settings.block_size, num_blocks, num_swap_blocks, settings.enable_prefix_caching)
+        self.waiting: OrderedDict[Sequence, None] = OrderedDict()
+        self.running: dict[Sequence, None] = {}
+        self.counters = SchedulerCounters()
+        self._idle_holders: dict[Sequence, None] = {}  # forks that wait, and parked sequences: first to lose blocks
+        self._clock = clock
+        self._prompt_step_start: float | None = None
+        self._prompt_step_seconds = 0.0
+        self._chunks: list[Chunk] = []
+        self._tokens_left = self._scores_left = 0
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self.running or self.waiting)
+
+    def add(self, sequence: Sequence, parent: Sequence | None = None) -> None:
+        """A fork goes to the front, and starts from whatever blocks its parent still has."""
+        self.waiting[sequence] = None
+        if parent is not None:
+            self.blocks.fork(parent, sequence)
+            self.waiting.move_to_end(sequence, last=False)
+            self._idle_holders[sequence] = None
+
+    def park(self, sequence: Sequence) -> None:
+        """Stop a running sequence, but keep its blocks for later forks unless they are needed. `remove` it at last."""
+        del self.running[sequence]
+        self._idle_holders[sequence] = None
+
+    def remove(self, sequence: Sequence) -> None:
+        for group in (self.running, self.waiting, self._idle_holders):
+            group.pop(sequence, None)
+        self.blocks.free(sequence)
+
+    def schedule(self) -> Batch:
+        self._chunks = []
+        self._tokens_left, self._scores_left = self.settings.max_num_batched_tokens, MAX_SCORED_TOKENS
+        preemptions = self.counters.preemptions
+        self._continue_running()
+        if self.waiting and (not self._chunks or (preemptions == self.counters.preemptions and self._has_waited())):
+            self._admit_waiting()
+        return Batch(
+            self._chunks, self.blocks.take_transfers(), self.settings.max_num_batched_tokens - self._tokens_left
+        )
+
+    def complete(self, batch: Batch) -> None:
+        """Record that the batch has run. The caller then appends each sampled token, or removes its sequence."""
+        for sequence, _, end, scored, _ in batch.chunks:
+            sequence.num_computed_tokens = end
+            sequence.num_scored_tokens += len(scored)
+        if self._prompt_step_start is not None:
+            self._prompt_step_seconds = self._clock() - self._prompt_step_start
+            self._prompt_step_start = None
+
+    def _continue_running(self) -> None:
+        for sequence in list(self.running):
+            if not self._tokens_left or sequence not in self.running:
+                return
+            chunk = self._next_chunk(sequence, sequence.num_computed_tokens)
+            if chunk.start == chunk.end:
+                continue
+            while not self.blocks.extend(sequence, chunk.end):
+                if not self._reclaim_idle() and self._preempt_latest() is sequence:
+                    return
+            self._take(chunk)
+
+    def _admit_waiting(self) -> None:
+        while self.waiting and self._tokens_left and len(self.running) < self.settings.max_num_seqs:
+            sequence = next(iter(self.waiting))
+            prefix = self.blocks.cached_prefix(sequence)
+            if not self.blocks.can_resume(sequence, prefix):
+                if self.running or not self._reclaim_idle():
+                    return
+                continue
+            start = sequence.num_computed_tokens or len(prefix) * self.blocks.block_size
+            chunk = self._next_chunk(sequence, start)
+            is_split = len(sequence.token_ids) - start > self._tokens_left
+            if chunk.start == chunk.end or (is_split and not self.settings.enable_chunked_prefill):
+                return
+            self._start(sequence, prefix)
+            self.blocks.extend(sequence, chunk.end)
+            self._take(chunk)
+
+    def _start(self, sequence: Sequence, prefix: list[int]) -> None:
+        if sequence.num_cached_tokens is None:
+            sequence.num_cached_tokens = len(prefix) * self.blocks.block_size
+            if self.blocks.prefix_caching and sequence not in self._idle_holders:
+                self.counters.prefix_queried_tokens += len(sequence.token_ids)
+                self.counters.prefix_hit_tokens += sequence.num_cached_tokens
+        self.blocks.resume(sequence, prefix)
+        del self.waiting[sequence]
+        self._idle_holders.pop(sequence, None)
+        self.running[sequence] = None
+        self._prompt_step_start = self._clock()
+
+    def _next_chunk(self, sequence: Sequence, start: int) -> Chunk:
+        length = len(sequence.token_ids)
+        end = min(length, start + self._tokens_left)
+        if sequence.num_tokens_to_score - sequence.num_scored_tokens > self._scores_left:
+            end = min(end, sequence.num_scored_tokens + self._scores_left)
+        scored = range(sequence.num_scored_tokens, min(end, sequence.num_tokens_to_score))
+        return Chunk(sequence, start, end, scored, end == length)
+
+    def _take(self, chunk: Chunk) -> None:
+        self._chunks.append(chunk)
+        self._tokens_left -= chunk.end - chunk.start
+        self._scores_left -= len(chunk.scored)
+
+    def _reclaim_idle(self) -> bool:
+        if not self._idle_holders:
+            return False
+        self.blocks.free(self._idle_holders.popitem()[0])
+        return True
+
+    def _preempt_latest(self) -> Sequence:
+        victim, _ = self.running.popitem()
+        self.counters.preemptions += 1
+        self.counters.swaps += self.blocks.evict(victim)
+        self.waiting[victim] = None
+        self.waiting.move_to_end(victim, last=False)
+        return victim
+
+    def _has_waited(self) -> bool:
+        delay = self.settings.scheduler_delay_factor * self._prompt_step_seconds
+        return not delay or self._clock() - next(iter(self.waiting)).arrival_time >= delay

@@ -1,0 +1,41 @@
+"""A sequence, as the scheduler sees it: only integers."""
+
+from array import array
+from collections.abc import Iterable
+from hashlib import blake2b
+
+
+class Sequence:
+    __slots__ = (
+        "_block_keys",
+        "arrival_time",
+        "block_table",
+        "num_cached_tokens",
+        "num_computed_tokens",
+        "num_published_blocks",
+        "num_scored_tokens",
+        "num_tokens_to_score",
+        "swap_table",
+        "token_ids",
+    )
+
+    def __init__(self, token_ids: Iterable[int], arrival_time: float = 0.0, scores_prompt: bool = False) -> None:
+        self.token_ids = array("i", token_ids)
+        self.arrival_time = arrival_time
+        self.block_table = array("i")
+        self.swap_table: list[int] = []  # holds the blocks instead, while the sequence is swapped out
+        self.num_computed_tokens = 0  # whose keys and values are in the cache
+        self.num_cached_tokens: int | None = None  # found in the prefix cache when it first ran
+        self.num_published_blocks = 0  # offered to the prefix cache
+        # For prompt_logprobs: the leading positions whose logits are wanted, and those already given.
+        self.num_tokens_to_score = len(self.token_ids) - 1 if scores_prompt else 0
+        self.num_scored_tokens = 0
+        self._block_keys: list[bytes] = []
+
+    def block_key(self, index: int, block_size: int) -> bytes:
+        """Names a full block's content, which depends on every token up to its end."""
+        keys = self._block_keys
+        while len(keys) <= index:
+            tokens = self.token_ids[len(keys) * block_size : (len(keys) + 1) * block_size]
+            keys.append(blake2b((keys[-1] if keys else b"") + tokens.tobytes(), digest_size=20).digest())
+        return keys[index]

@@ -1,0 +1,36 @@
+"""Errors that a user can cause. Each message is one sentence that names the cause and the remedy."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class FuseplaneError(Exception):
+    """The base of every error that is the input's fault. Commands print these without a traceback."""
+
+
+class SettingsError(FuseplaneError, ValueError):
+    """A setting is unknown, out of range, or impossible on this model or machine."""
+
+
+class CheckpointError(FuseplaneError, ValueError):
+    """A model's files are missing, damaged or of an unsupported kind."""
+
+
+class RequestError(FuseplaneError, ValueError):
+    """One request is refused. The engine and its other requests are unaffected."""
+
+
+class PlatformError(FuseplaneError, RuntimeError):
+    """No usable platform was found, or a backend is broken."""
+
+
+def suggest(word: str, known: Iterable[str], otherwise: str) -> str:
+    """The remedy for a word that is not known: the nearest known one, if any is near."""
+    matches = get_close_matches(word, list(known), n=1)
+    return f"did you mean {matches[0]}?" if matches else otherwise
+
+
+def brief(error: BaseException) -> str:
+    """The first line of someone else's error, to quote inside one of ours."""
+    lines = str(error).strip().splitlines()
+    return lines[0].rstrip(".") if lines else type(error).__name__

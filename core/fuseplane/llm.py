@@ -1,0 +1,184 @@
+"""`LLM`: the engine for scripts and notebooks."""
+
+import gc
+import os
+import threading
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, Self
+
+from tqdm.auto import tqdm
+
+from fuseplane.config import EngineSettings
+from fuseplane.engine.beam_search import BeamSearch
+from fuseplane.engine.engine import Engine
+from fuseplane.engine.request import Request
+from fuseplane.engine.stats import EngineStats
+from fuseplane.errors import FuseplaneError, RequestError
+from fuseplane.inputs import Prompt
+from fuseplane.log import configure_logging
+from fuseplane.outputs import BeamSearchOutput, RequestOutput
+from fuseplane.sampling_params import BeamSearchParams, SamplingParams
+from fuseplane.text.chat import Message
+from fuseplane.text.tokenizer import Tokenizer
+
+Params = SamplingParams | Sequence[SamplingParams] | None
+
+
+class LLM:
+    """Takes any field of `EngineSettings` as a keyword. Calls from several threads take turns."""
+
+    def __init__(self, model: str | os.PathLike[str], **settings: Any) -> None:
+        configure_logging()
+        # vLLM's scripts pass None to mean the default.
+        given = {name: value for name, value in settings.items() if value is not None}
+        self._engine: Engine | None = Engine(EngineSettings(model=model, **given))
+        self._lock = threading.Lock()
+        self._was_interrupted = False
+
+    @property
+    def engine(self) -> Engine:
+        if self._engine is None:
+            raise FuseplaneError("this LLM is closed; make a new one")
+        return self._engine
+
+    def generate(
+        self, prompts: Prompt | Sequence[Prompt], sampling_params: Params = None, *, use_tqdm: bool = True
+    ) -> list[RequestOutput]:
+        """One output for each prompt, in order. If any prompt is refused, none is started."""
+        requests = self._make_requests(_listed(prompts), sampling_params)
+        with self._turn() as engine, _Progress(len(requests), use_tqdm) as progress:
+            for request in requests:
+                engine.add(request)
+            while engine.has_work:
+                for request in engine.step():
+                    if request.finished:
+                        progress.count(request)
+        return [request.output() for request in requests]
+
+    def chat(
+        self,
+        messages: Sequence[Message] | Sequence[Sequence[Message]],
+        sampling_params: Params = None,
+        use_tqdm: bool = True,
+        *,
+        chat_template: str | None = None,
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[RequestOutput]:
+        """One output for a conversation, or one for each of a list of conversations."""
+        is_batch = isinstance(messages, list | tuple) and bool(messages) and isinstance(messages[0], list | tuple)
+        options = {
+            "chat_template": chat_template,
+            "add_generation_prompt": add_generation_prompt,
+            "continue_final_message": continue_final_message,
+            "tools": tools,
+            **(chat_template_kwargs or {}),
+        }
+        conversations: Any = messages if is_batch else [messages]
+        prompts = [self.engine.intake.chat_prompt(conversation, **options) for conversation in conversations]
+        return self.generate(prompts, sampling_params, use_tqdm=use_tqdm)
+
+    def beam_search(
+        self, prompts: Prompt | Sequence[Prompt], params: BeamSearchParams, use_tqdm: bool = False
+    ) -> list[BeamSearchOutput]:
+        if not isinstance(params, BeamSearchParams):
+            raise RequestError("beam_search takes a BeamSearchParams; import it from fuseplane")
+        searches = [BeamSearch(self.engine, prompt, params) for prompt in _listed(prompts)]
+        with self._turn() as engine, tqdm(total=params.max_tokens, desc="Beam search", disable=not use_tqdm) as bar:
+            while active := [search for search in searches if not search.is_done]:
+                for search in active:
+                    search.submit()
+                while engine.has_work:
+                    engine.step()
+                for search in active:
+                    search.advance()
+                bar.update()
+        return [search.output() for search in searches]
+
+    def get_tokenizer(self) -> Tokenizer:
+        return self.engine.intake.require_tokenizer("get_tokenizer")
+
+    def get_default_sampling_params(self) -> SamplingParams:
+        return self.engine.intake.default_params()
+
+    def get_stats(self) -> EngineStats:
+        return self.engine.stats()
+
+    def reset_prefix_cache(self) -> bool:
+        with self._turn() as engine:
+            engine.reset()
+        return True
+
+    def close(self) -> None:
+        """Give back the weights and the cache now, without waiting for the object to be collected."""
+        with self._lock:
+            engine, self._engine = self._engine, None
+            if engine is not None:
+                engine.close()
+                del engine
+                gc.collect()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _make_requests(self, prompts: list[Prompt], given: Params) -> list[Request]:
+        each = given if isinstance(given, Sequence) else [SamplingParams() if given is None else given] * len(prompts)
+        if len(each) != len(prompts):
+            raise RequestError(f"{len(prompts)} prompts have {len(each)} sets of parameters; give one, or one each")
+        requests = []
+        for index, (prompt, params) in enumerate(zip(prompts, each, strict=True)):
+            try:
+                requests.append(self.engine.intake.make_request(prompt, params))
+            except RequestError as error:
+                raise RequestError(f"prompt {index}: {error}" if len(prompts) > 1 else str(error)) from None
+        return requests
+
+    @contextmanager
+    def _turn(self) -> Iterator[Engine]:
+        """Ctrl-C can land between any two lines, even in a clean-up, so the next call cleans up too."""
+        with self._lock:
+            engine = self.engine
+            if self._was_interrupted:
+                engine.reset()
+            self._was_interrupted = True
+            try:
+                yield engine
+            except BaseException:
+                engine.reset()
+                raise
+            self._was_interrupted = False
+
+
+def _listed(prompts: Any) -> list[Prompt]:
+    is_many = hasattr(prompts, "__iter__") and not isinstance(prompts, str | bytes | Mapping)
+    return list(prompts) if is_many else [prompts]
+
+
+class _Progress:
+    def __init__(self, total: int, is_shown: bool) -> None:
+        self._bar = tqdm(total=total, desc="Processed prompts", dynamic_ncols=True) if is_shown else None
+        self._begin = time.monotonic()
+        self._tokens_in = self._tokens_out = 0
+
+    def count(self, request: Request) -> None:
+        if self._bar is not None:
+            self._tokens_in += len(request.prompt_token_ids)
+            self._tokens_out += sum(len(completion.token_ids) for completion in request.completions)
+            seconds = max(time.monotonic() - self._begin, 1e-9)
+            speeds = f"{self._tokens_in / seconds:.0f} tokens/s in, {self._tokens_out / seconds:.0f} out"
+            self._bar.set_postfix_str(speeds, refresh=False)
+            self._bar.update()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._bar is not None:
+            self._bar.close()

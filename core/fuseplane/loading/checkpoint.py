@@ -1,0 +1,59 @@
+"""A checkpoint's safetensors files, sharded or not."""
+
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+
+from fuseplane.errors import CheckpointError, brief
+from fuseplane.loading.files import ModelFiles
+
+_SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
+
+
+class Checkpoint:
+    """Opening one checks each file's header against its length, and reads no tensor."""
+
+    def __init__(self, files: ModelFiles) -> None:
+        self.name = files.name
+        self._shards: dict[str, Any] = {}  # by tensor name
+        for filename in _shard_names(files):
+            if (path := files.find(filename)) is None:
+                raise CheckpointError(f"{files.name} lacks the shard {filename}; download the checkpoint again")
+            try:
+                # Mapped pages would count as ours until the file closed, beside the repacked copy.
+                shard = safe_open(path, framework="pt", backend="pread")
+            except (SafetensorError, OSError) as error:
+                raise CheckpointError(f"{path} is truncated or damaged ({brief(error)}); download it again") from None
+            self._shards.update(dict.fromkeys(shard.keys(), shard))
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._shards
+
+    def check(self, name: str, shape: tuple[int, ...]) -> None:
+        if name not in self._shards:
+            raise CheckpointError(f"{self.name} lacks the tensor {name}; check that config.json matches the weights")
+        stored = self._shards[name].get_slice(name)
+        if tuple(stored.get_shape()) != shape:
+            raise CheckpointError(
+                f"{name} in {self.name} has shape {stored.get_shape()}, not {list(shape)}; "
+                "check that config.json matches the weights"
+            )
+        if stored.get_dtype() not in ("BF16", "F16", "F32", "F64"):
+            raise CheckpointError(f"{name} in {self.name} is {stored.get_dtype()}; use a 16-bit or 32-bit checkpoint")
+
+    def read(self, name: str) -> torch.Tensor:
+        tensor: torch.Tensor = self._shards[name].get_tensor(name)
+        return tensor
+
+
+def _shard_names(files: ModelFiles) -> list[str]:
+    if files.find(_SINGLE):
+        return [_SINGLE]
+    index = files.read_json(_INDEX)
+    if index is None:
+        raise CheckpointError(f"{files.name} has neither {_SINGLE} nor {_INDEX}; save its weights as safetensors")
+    places = index.get("weight_map")
+    if not isinstance(places, dict) or not all(isinstance(place, str) for place in places.values()):
+        raise CheckpointError(f"{_INDEX} in {files.name} has no usable weight_map; download it again")
+    return sorted(set(places.values()))

@@ -1,0 +1,93 @@
+"""What a model's small files say about it. Reading them touches no weights."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from pydantic import ValidationError
+
+from fuseplane.config import EngineSettings
+from fuseplane.config.base import describe
+from fuseplane.errors import CheckpointError, SettingsError
+from fuseplane.loading.files import ModelFiles, open_model
+from fuseplane.models import ARCHITECTURES, Architecture
+from fuseplane.models.config import ModelConfig
+from fuseplane.sampling_params import SamplingParams
+
+_DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
+# generation_config.json's name, and ours.
+_SAMPLING_NAMES = {
+    "temperature": "temperature",
+    "top_p": "top_p",
+    "top_k": "top_k",
+    "min_p": "min_p",
+    "repetition_penalty": "repetition_penalty",
+    "max_new_tokens": "max_tokens",
+}
+
+
+@dataclass(frozen=True)
+class ModelDescription:
+    files: ModelFiles
+    architecture: Architecture
+    config: ModelConfig
+    dtype: torch.dtype
+    max_context: int
+    eos_token_ids: frozenset[int]
+    sampling_defaults: dict[str, Any]
+
+
+def describe_model(settings: EngineSettings) -> ModelDescription:
+    files = open_model(settings.model, settings.revision, settings.download_dir)
+    raw = files.read_json("config.json")
+    if raw is None:
+        raise CheckpointError(f"{files.name} has no config.json; check that it names a transformers model")
+    raw |= settings.hf_overrides
+    architecture = _architecture(files.name, raw)
+    try:
+        config = architecture.config.model_validate(raw)
+    except ValidationError as error:
+        raise CheckpointError(f"in {files.name}'s config.json, {describe(error, architecture.config)}") from None
+    if (settings.max_model_len or 0) > config.max_context:
+        raise SettingsError(
+            f"max_model_len={settings.max_model_len} exceeds the model's limit; choose {config.max_context} or less"
+        )
+    generation = files.read_json("generation_config.json") or {}
+    stored_dtype = _DTYPES.get(str(raw.get("dtype") or raw.get("torch_dtype")), torch.float32)
+    return ModelDescription(
+        files=files,
+        architecture=architecture,
+        config=config,
+        dtype=_DTYPES.get(settings.dtype, stored_dtype),
+        max_context=settings.max_model_len or config.max_context,
+        eos_token_ids=_eos_token_ids(raw, config.vocab_size) | _eos_token_ids(generation, config.vocab_size),
+        sampling_defaults=_sampling_defaults(files.name, generation) if settings.generation_config == "auto" else {},
+    )
+
+
+def _architecture(model: str, raw: dict[str, Any]) -> Architecture:
+    if raw.get("quantization_config"):
+        raise CheckpointError(f"{model} is quantised, which this version cannot load; use its 16-bit checkpoint")
+    listed = raw.get("architectures") or []
+    names = [str(name) for name in listed] if isinstance(listed, list) else [str(listed)]
+    for name in names:
+        if name in ARCHITECTURES:
+            return ARCHITECTURES[name]
+    cause = f"is a {names[0]}, which is not supported" if names else "names no architecture in its config.json"
+    raise CheckpointError(f"{model} {cause}; choose a model of type {', '.join(ARCHITECTURES)}")
+
+
+def _eos_token_ids(config: dict[str, Any], vocab_size: int) -> frozenset[int]:
+    ids = config.get("eos_token_id")
+    listed = ids if isinstance(ids, list) else [ids]
+    return frozenset(token for token in listed if isinstance(token, int) and 0 <= token < vocab_size)
+
+
+def _sampling_defaults(model: str, generation: dict[str, Any]) -> dict[str, Any]:
+    given = {ours: generation[theirs] for theirs, ours in _SAMPLING_NAMES.items() if generation.get(theirs) is not None}
+    try:
+        return SamplingParams(**given).model_dump(exclude_unset=True)
+    except SettingsError as error:
+        raise CheckpointError(
+            f"in {model}'s generation_config.json, {error}, or be ignored with generation_config=vllm"
+        ) from None

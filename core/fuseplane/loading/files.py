@@ -1,0 +1,102 @@
+"""A model's files, in a folder or on the Hugging Face hub."""
+
+import json
+import re
+from abc import ABC, abstractmethod
+from pathlib import Path
+from typing import Any
+
+from fuseplane.errors import CheckpointError, brief
+
+_HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+
+
+class ModelFiles(ABC):
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    @abstractmethod
+    def find(self, filename: str) -> Path | None:
+        """The file's place on this machine, or None if the model has no such file."""
+
+    @property
+    def hub_arguments(self) -> dict[str, Any]:
+        """What transformers' `from_pretrained` needs, besides the name, to open the same files."""
+        return {}
+
+    def read_json(self, filename: str) -> dict[str, Any] | None:
+        if (path := self.find(filename)) is None:
+            return None
+        try:
+            content = json.loads(path.read_bytes())
+        except (OSError, ValueError) as error:
+            raise CheckpointError(f"{path} cannot be read as JSON ({brief(error)}); repair or replace it") from None
+        if not isinstance(content, dict):
+            raise CheckpointError(f"{path} does not hold a JSON object; repair or replace it")
+        return content
+
+
+class Folder(ModelFiles):
+    def find(self, filename: str) -> Path | None:
+        path = Path(self.name, filename)
+        return path if path.is_file() else None
+
+
+class HubRepository(ModelFiles):
+    """Downloads a file when it is first wanted. What is already here is used without asking the hub again."""
+
+    def __init__(self, name: str, revision: str | None, download_dir: str | None) -> None:
+        super().__init__(name)
+        self.revision = revision
+        self.download_dir = download_dir
+
+    @property
+    def hub_arguments(self) -> dict[str, Any]:
+        return {"revision": self.revision, "cache_dir": self.download_dir}
+
+    def find(self, filename: str) -> Path | None:
+        from huggingface_hub import try_to_load_from_cache
+
+        try:
+            cached = try_to_load_from_cache(self.name, filename, self.download_dir, self.revision)
+        except ValueError as error:
+            raise CheckpointError(
+                f"{self.name} is no folder and no valid hub name ({brief(error)}); check it"
+            ) from None
+        found = self._download(filename) if cached is None else cached
+        if not isinstance(found, str):
+            return None
+        # The snapshot's folder is named after its commit. Staying on it keeps all the files of one version.
+        self.revision = Path(found).parents[filename.count("/")].name
+        return Path(found)
+
+    def _download(self, filename: str) -> str | None:
+        from huggingface_hub import errors, hf_hub_download
+
+        try:
+            return hf_hub_download(self.name, filename, revision=self.revision, cache_dir=self.download_dir)
+        except errors.RemoteEntryNotFoundError:
+            return None
+        except errors.GatedRepoError:
+            problem = "is gated; accept its terms on the hub, then run `hf auth login`"
+        except errors.RevisionNotFoundError:
+            problem = f"has no revision {self.revision}; check the revision"
+        except errors.RepositoryNotFoundError:
+            problem = "is neither a folder nor a model on the hub; check the name, or run `hf auth login` if private"
+        except Exception as error:
+            # Without a network, a model that was downloaded whole must still open.
+            if isinstance(error, errors.LocalEntryNotFoundError) and re.fullmatch("[0-9a-f]{40}", self.revision or ""):
+                return None
+            problem = f"is no folder, and {filename} did not download ({brief(error)}); check the name and the network"
+        raise CheckpointError(f"{self.name} {problem}")
+
+
+def open_model(name: str, revision: str | None = None, download_dir: str | None = None) -> ModelFiles:
+    path = Path(name).expanduser()
+    if path.is_dir():
+        return Folder(str(path))
+    if path.exists():
+        raise CheckpointError(f"{name} is a file; give the folder that holds config.json and the safetensors weights")
+    if not _HUB_NAME.fullmatch(name):
+        raise CheckpointError(f"the folder {name} does not exist; check the path, or give a hub name as owner/model")
+    return HubRepository(name, revision, download_dir)

@@ -1,0 +1,29 @@
+"""Where the log goes when the program has not said."""
+
+import logging
+import os
+import sys
+
+from fuseplane.errors import SettingsError
+
+_LEVELS = ("DEBUG", "INFO", "WARNING", "ERROR")
+
+
+class _Fallback(logging.Handler):
+    """Writes to whatever standard error is now, unless the program has handlers of its own."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if not logging.getLogger().handlers:
+            label = "" if record.levelno <= logging.INFO else f"{record.levelname.lower()}: "
+            print(f"fuseplane: {label}{self.format(record)}", file=sys.stderr)
+
+
+def configure_logging() -> None:
+    logger = logging.getLogger("fuseplane")
+    level = os.environ.get("FUSEPLANE_LOGGING_LEVEL", "INFO").upper()
+    if level not in _LEVELS:
+        raise SettingsError(f"FUSEPLANE_LOGGING_LEVEL={level} is not a level; choose from {', '.join(_LEVELS)}")
+    if not logger.handlers:
+        logger.addHandler(_Fallback())
+    if logger.level == logging.NOTSET:
+        logger.setLevel(level)

@@ -1,0 +1,89 @@
+"""What the decoder-only families share: the configuration, the stack of pre-norm layers, and the gated MLP."""
+
+from collections.abc import Callable
+from typing import Any, ClassVar, Literal, TypeVar, cast
+
+import torch
+from pydantic import PositiveFloat, PositiveInt, model_validator
+
+from fuseplane import ops
+from fuseplane.compiler.graph import Value
+from fuseplane.models.config import ModelConfig
+from fuseplane.models.rope import RopeParameters, RopeTable, gather_rope_parameters
+from fuseplane.models.scope import Scope
+
+
+class DecoderConfig(ModelConfig):
+    default_rope_theta: ClassVar[float] = 10000.0
+
+    hidden_size: PositiveInt
+    intermediate_size: PositiveInt
+    num_hidden_layers: PositiveInt
+    num_attention_heads: PositiveInt
+    num_key_value_heads: PositiveInt | None = None
+    head_dim: PositiveInt | None = None
+    max_position_embeddings: PositiveInt = 2048
+    hidden_act: Literal["silu", "swish"] = "silu"
+    rms_norm_eps: PositiveFloat = 1e-6
+    tie_word_embeddings: bool = False
+    rope_parameters: RopeParameters
+
+    @model_validator(mode="before")
+    @classmethod
+    def _gather_rope(cls, values: dict[str, Any]) -> dict[str, Any]:
+        length = cls.model_fields["max_position_embeddings"].default
+        return values | {"rope_parameters": gather_rope_parameters(values, cls.default_rope_theta, length)}
+
+    @model_validator(mode="after")
+    def _heads_fit(self) -> "DecoderConfig":
+        if self.num_attention_heads % self.num_kv_heads:
+            raise ValueError("num_key_value_heads does not divide num_attention_heads; correct one of them")
+        if self.head_size % 2 or not self.head_size:
+            raise ValueError(f"a head size of {self.head_size} cannot be rotated in pairs; correct head_dim")
+        return self
+
+    @property
+    def num_kv_heads(self) -> int:
+        return self.num_key_value_heads or self.num_attention_heads
+
+    @property
+    def head_size(self) -> int:
+        return self.head_dim or self.hidden_size // self.num_attention_heads
+
+    @property
+    def max_context(self) -> int:
+        rope = self.rope_parameters
+        stretched = rope.original_max_position_embeddings * rope.factor if rope.rope_type in ("linear", "yarn") else 0
+        return max(self.max_position_embeddings, int(stretched))
+
+
+Config = TypeVar("Config", bound=DecoderConfig)
+Block = Callable[[Value, Scope, Config, int], Value]  # takes the layer's index last
+
+
+def decoder(scope: Scope, config: Config, attention: Block[Config], mlp: Block[Config]) -> Value:
+    model, eps = scope / "model", config.rms_norm_eps
+    table = model.weight(config.hidden_size, embedding=True, embed_tokens=config.vocab_size)
+    hidden = ops.embedding(scope.step.token_ids, table)
+    for index, layer in (model / "layers").layers(config.num_hidden_layers):
+        hidden += attention(layer.rms_norm(hidden, "input_layernorm", eps), layer / "self_attn", config, index)
+        hidden += mlp(layer.rms_norm(hidden, "post_attention_layernorm", eps), layer / "mlp", config, index)
+    hidden = model.rms_norm(ops.take_rows(hidden, scope.step.logit_rows), "norm", eps)
+    head = table if config.tie_word_embeddings else scope.weight(config.hidden_size, lm_head=config.vocab_size)
+    return cast(Value, ops.linear(hidden, head, out_dtype=torch.float32))
+
+
+def project_qkv(x: Value, scope: Scope, config: DecoderConfig, bias: bool) -> tuple[Value, Value, Value]:
+    q_width, kv_width = config.num_attention_heads * config.head_size, config.num_kv_heads * config.head_size
+    qkv = scope.linear(x, q_proj=q_width, k_proj=kv_width, v_proj=kv_width, bias=bias)
+    return cast(tuple[Value, Value, Value], ops.split(qkv, (q_width, kv_width, kv_width)))
+
+
+def rotate(query: Value, key: Value, scope: Scope, config: DecoderConfig) -> tuple[Value, Value]:
+    table = RopeTable(config.rope_parameters, config.head_size, scope.step.max_context)
+    return cast(tuple[Value, Value], ops.rotary_embedding(query, key, scope.step.positions, table, config.head_size))
+
+
+def gated_mlp(x: Value, scope: Scope, width: int, bias: bool = False) -> Value:
+    gate_up = scope.linear(x, gate_proj=width, up_proj=width, bias=bias)
+    return scope.linear(ops.silu_and_mul(gate_up), down_proj=x.width, bias=bias)

@@ -1,0 +1,25 @@
+"""Llama."""
+
+from fuseplane.compiler.graph import Value
+from fuseplane.models.decoder import DecoderConfig, decoder, gated_mlp, project_qkv, rotate
+from fuseplane.models.scope import Scope
+
+
+class LlamaConfig(DecoderConfig):
+    attention_bias: bool = False
+    mlp_bias: bool = False
+
+
+def attention(x: Value, scope: Scope, config: LlamaConfig, index: int) -> Value:
+    query, key, value = project_qkv(x, scope, config, bias=config.attention_bias)
+    query, key = rotate(query, key, scope, config)
+    mixed = scope.attention(query, key, value, config.head_size)
+    return scope.linear(mixed, o_proj=x.width, bias=config.attention_bias)
+
+
+def mlp(x: Value, scope: Scope, config: LlamaConfig, index: int) -> Value:
+    return gated_mlp(x, scope, config.intermediate_size, bias=config.mlp_bias)
+
+
+def forward(scope: Scope, config: LlamaConfig) -> Value:
+    return decoder(scope, config, attention, mlp)

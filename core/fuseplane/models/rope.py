@@ -1,0 +1,109 @@
+"""Rotary embedding: its settings as transformers 4 and 5 save them, and its table of cosines and sines."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+from pydantic import BaseModel, ConfigDict, PositiveFloat, PositiveInt, model_validator
+
+from fuseplane.backend import Constant
+
+_REQUIRED = {"linear": ("factor",), "llama3": ("factor", "low_freq_factor", "high_freq_factor"), "yarn": ("factor",)}
+
+
+class RopeParameters(BaseModel):
+    model_config = ConfigDict(extra="ignore", frozen=True, allow_inf_nan=False, defer_build=True)
+
+    rope_type: Literal["default", "linear", "llama3", "yarn"] = "default"
+    rope_theta: PositiveFloat
+    original_max_position_embeddings: PositiveInt
+    factor: PositiveFloat = 1.0
+    low_freq_factor: PositiveFloat = 1.0
+    high_freq_factor: PositiveFloat = 4.0
+    beta_fast: PositiveFloat = 32.0
+    beta_slow: PositiveFloat = 1.0
+    truncate: bool = True
+    attention_factor: float | None = None
+    mscale: float | None = None
+    mscale_all_dim: float | None = None
+
+    @model_validator(mode="after")
+    def _complete(self) -> "RopeParameters":
+        for name in _REQUIRED.get(self.rope_type, ()):
+            if name not in self.model_fields_set:
+                raise ValueError(f"RoPE type {self.rope_type} needs {name}; add it to the RoPE settings")
+        return self
+
+    def yarn_gain(self, weight: float = 1.0) -> float:
+        return 1.0 + 0.1 * weight * math.log(self.factor) if self.factor > 1 else 1.0
+
+
+def gather_rope_parameters(config: Mapping[str, Any], default_theta: float, default_length: int) -> dict[str, Any]:
+    """RoPE's settings from wherever the config keeps them."""
+    found = {
+        "rope_theta": config.get("rope_theta") or default_theta,
+        "original_max_position_embeddings": config.get("max_position_embeddings", default_length),
+    }
+    for key in ("rope_parameters", "rope_scaling"):
+        nested = config.get(key) or {}
+        if not isinstance(nested, Mapping):
+            raise ValueError(f"{key} is not an object; correct it")
+        if "type" in nested:
+            found["rope_type"] = nested["type"]
+        found |= {name: value for name, value in nested.items() if value is not None}
+    return found
+
+
+@dataclass(frozen=True)
+class RopeTable(Constant):
+    """[positions, size] in float32: cosines, then sines."""
+
+    parameters: RopeParameters
+    size: int
+    num_positions: int
+
+    @property
+    def num_bytes(self) -> int:
+        return self.num_positions * self.size * 4
+
+    def compute(self) -> torch.Tensor:
+        angles = torch.arange(self.num_positions).float()[:, None] * self._frequencies()
+        return torch.cat((angles.cos(), angles.sin()), dim=1).mul_(self._amplitude())
+
+    def _frequencies(self) -> torch.Tensor:
+        rope = self.parameters
+        plain = 1.0 / rope.rope_theta ** (torch.arange(0, self.size, 2).float() / self.size)
+        match rope.rope_type:
+            case "default":
+                return plain
+            case "linear":
+                return plain / rope.factor
+            case "llama3":
+                turns = plain * rope.original_max_position_embeddings / math.tau
+                kept = (turns - rope.low_freq_factor) / (rope.high_freq_factor - rope.low_freq_factor)
+            case "yarn":
+                first, last = self._pair_making(rope.beta_fast), self._pair_making(rope.beta_slow)
+                if rope.truncate:
+                    first, last = math.floor(first), math.ceil(last)
+                first, last = max(first, 0), min(last, self.size - 1)
+                kept = 1 - (torch.arange(self.size // 2) - first) / ((last - first) or 0.001)
+        # Fast pairs keep their frequency, slow ones are stretched by the factor, and those between are blended.
+        kept = kept.clamp(0, 1)
+        return plain * kept + plain / rope.factor * (1 - kept)
+
+    def _pair_making(self, turns: float) -> float:
+        """The index of the pair that turns this many times over the original context."""
+        rope = self.parameters
+        return self.size / 2 * math.log(rope.original_max_position_embeddings / (turns * math.tau), rope.rope_theta)
+
+    def _amplitude(self) -> float:
+        rope = self.parameters
+        if rope.rope_type != "yarn":
+            return 1.0
+        if rope.attention_factor is not None:
+            return rope.attention_factor
+        if rope.mscale and rope.mscale_all_dim:
+            return rope.yarn_gain(rope.mscale) / rope.yarn_gain(rope.mscale_all_dim)
+        return rope.yarn_gain()

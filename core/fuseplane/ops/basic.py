@@ -1,0 +1,49 @@
+"""Ops on rows of activations. Arithmetic is float32, rounded once to the activations' type unless noted."""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from fuseplane.backend import PackedLinear
+from fuseplane.ops.define import op
+
+
+@op(shape=lambda ids, weight: replace(ids, row_shape=(weight.in_features,), dtype=weight.dtype))
+def embedding(ids: Tensor, weight: PackedLinear) -> Tensor:
+    return weight.rows(ids)
+
+
+@op(shape=lambda x, weight, out_dtype: replace(x, row_shape=(weight.out_features,), dtype=out_dtype or weight.dtype))
+def linear(x: Tensor, weight: PackedLinear, out_dtype: torch.dtype | None = None) -> Tensor:
+    return weight(x, out_dtype or x.dtype)
+
+
+@op(shape=lambda x, y: x, commutative=True)
+def add(x: Tensor, y: Tensor) -> Tensor:
+    return x + y
+
+
+@op(shape=lambda x, **_: x)
+def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    """Normalise each run of `len(weight)` values, round, and multiply by the weight."""
+    groups = x.float().unflatten(-1, (-1, len(weight)))
+    normalised = groups * torch.rsqrt(groups.square().mean(-1, keepdim=True) + eps)
+    return (normalised.to(x.dtype) * weight).to(x.dtype).flatten(-2)
+
+
+@op(shape=lambda x: x.with_width(x.width // 2))
+def silu_and_mul(x: Tensor) -> Tensor:
+    """The gate is the first half of each row."""
+    gate, up = x.float().chunk(2, dim=-1)
+    return (torch.nn.functional.silu(gate) * up).to(x.dtype)
+
+
+@op(shape=lambda x, widths: tuple(x.with_width(width) for width in widths), view=True)
+def split(x: Tensor, widths: tuple[int, ...]) -> tuple[Tensor, ...]:
+    return tuple(x.split(list(widths), dim=-1))
+
+
+@op(shape=lambda x, rows: replace(x, rows=rows.rows))
+def take_rows(x: Tensor, rows: Tensor) -> Tensor:
+    return x.index_select(0, rows)

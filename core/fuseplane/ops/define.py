@@ -1,0 +1,70 @@
+"""What an op is: a PyTorch reference, and a rule for the shapes of its results."""
+
+from __future__ import annotations
+
+import inspect
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any, get_args, get_origin, get_type_hints
+
+from fuseplane.backend import TensorSpec
+
+ShapeRule = Callable[..., TensorSpec | tuple[TensorSpec, ...]]
+
+
+class Symbol(ABC):
+    """Stands for a tensor while a model or a fusion's pattern is traced."""
+
+    @abstractmethod
+    def emit(self, op: Op, args: dict[str, Any]) -> Any:
+        """Record a call of `op`, and return the symbols for its results."""
+
+    def __add__(self, other: Symbol) -> Any:
+        from fuseplane.ops.basic import add
+
+        return add(self, other)
+
+
+class Op:
+    """Called on tensors, an op runs its reference. Called on symbols, it is recorded with every argument named."""
+
+    def __init__(
+        self, reference: Callable[..., Any], shape: ShapeRule, *, fused: bool, view: bool, commutative: bool
+    ) -> None:
+        self.name = self.__name__ = reference.__name__
+        self.__doc__ = reference.__doc__
+        self.reference = reference
+        self.shape = shape
+        self.is_fused = fused
+        self.is_view = view
+        self.is_commutative = commutative
+        self._signature = inspect.signature(reference)
+
+    @property
+    def num_results(self) -> int | None:
+        """The length of the tuple that it returns, where its annotation fixes one."""
+        returns = get_type_hints(self.reference).get("return")
+        return len(get_args(returns)) if get_origin(returns) is tuple and ... not in get_args(returns) else None
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        symbol = next((arg for arg in (*args, *kwargs.values()) if isinstance(arg, Symbol)), None)
+        if symbol is None:
+            return self.reference(*args, **kwargs)
+        bound = self._signature.bind(*args, **kwargs)
+        bound.apply_defaults()
+        return symbol.emit(self, dict(bound.arguments))
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+def op(
+    shape: ShapeRule, *, fused: bool = False, view: bool = False, commutative: bool = False
+) -> Callable[[Callable[..., Any]], Op]:
+    """Make an op from its reference, which leaves its tensor arguments unchanged.
+
+    `shape` gets the arguments as keywords, with descriptions in place of tensors and weights.
+    A `fused` op's reference composes other ops, and a fusion introduces it only where a kernel takes it.
+    A `view` returns parts of its input's rows. A `commutative` op's two arguments match in either order.
+    """
+    return lambda reference: Op(reference, shape, fused=fused, view=view, commutative=commutative)

@@ -1,0 +1,65 @@
+"""Rotary embedding, and the ops on the paged KV cache."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fuseplane.backend import AttentionLayer, KVCache, TensorSpec
+from fuseplane.ops.define import op
+
+
+@op(shape=lambda query, key, **_: (query, key))
+def rotary_embedding(
+    query: Tensor, key: Tensor, positions: Tensor, cos_sin: Tensor, head_size: int, interleaved: bool = False
+) -> tuple[Tensor, Tensor]:
+    """Rotate the first `cos_sin.shape[1]` values of each head.
+
+    A row of `cos_sin` is one position's cosines and then its sines, in float32. A pair is two neighbours if
+    `interleaved`, and otherwise one value from each half of the rotated part.
+    """
+    cos, sin = cos_sin.index_select(0, positions).unsqueeze(1).chunk(2, dim=-1)
+    rotated_size = cos_sin.shape[1]
+
+    def rotate(x: Tensor) -> Tensor:
+        heads = x.float().unflatten(-1, (-1, head_size))
+        part = heads[..., :rotated_size]
+        a, b = (part[..., 0::2], part[..., 1::2]) if interleaved else part.chunk(2, dim=-1)
+        part = torch.stack((a * cos - b * sin, b * cos + a * sin), dim=-1 if interleaved else -2).flatten(-2)
+        return torch.cat((part, heads[..., rotated_size:]), dim=-1).flatten(-2).to(x.dtype)
+
+    return rotate(query), rotate(key)
+
+
+def _receipt(key: TensorSpec, **_: Any) -> TensorSpec:
+    return key.with_width(0)
+
+
+@op(shape=_receipt)
+def write_kv(key: Tensor, value: Tensor, cache: KVCache, layer: AttentionLayer) -> Tensor:
+    """Returns an empty receipt. Attention takes it, so the graph shows that the write comes first."""
+    cache.write(layer, key, value)
+    return key.new_empty(len(key), 0)
+
+
+@op(shape=lambda query, **_: query)
+def attention(
+    query: Tensor, written: Tensor, cache: KVCache, layer: AttentionLayer, sinks: Tensor | None = None
+) -> Tensor:
+    return cache.attend(layer, query, sinks)
+
+
+@op(shape=lambda query, key, **_: (query, _receipt(key)), fused=True)
+def rope_write_kv(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    positions: Tensor,
+    cos_sin: Tensor,
+    head_size: int,
+    interleaved: bool,
+    cache: KVCache,
+    layer: AttentionLayer,
+) -> tuple[Tensor, Tensor]:
+    query, key = rotary_embedding(query, key, positions, cos_sin, head_size, interleaved)
+    return query, write_kv(key, value, cache, layer)

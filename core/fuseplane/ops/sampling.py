@@ -1,0 +1,61 @@
+"""Choosing a token from each row of logits."""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from fuseplane.backend import Sampling
+from fuseplane.ops.define import op
+
+_WORD = 0xFFFFFFFF
+
+
+@op(shape=lambda logits, sampling: replace(logits, row_shape=(), dtype=torch.int32))
+def sample(logits: Tensor, sampling: Sampling) -> Tensor:
+    """Apply edits, temperature, min-p, top-k and top-p, in that order, and draw.
+
+    A filter keeps every token that ties with the last one it must keep. The draw is a race: each token's weight is
+    divided by its own exponential noise, and the largest wins. Unlike a walk along the cumulative distribution, a
+    race rarely changes its winner when the logits change by rounding.
+    """
+    tokens = torch.empty(len(logits), dtype=torch.int32, device=logits.device)
+    starts = sampling.edit_starts[: len(logits) + 1].tolist()
+    for row, scores in enumerate(logits):
+        if starts[row] < starts[row + 1]:
+            edits = slice(starts[row], starts[row + 1])
+            scores = _edited(scores, sampling.edit_tokens[edits], sampling.edit_values[edits])
+        if (temperature := float(sampling.temperature[row])) > 0:
+            weights = ((scores - scores.max()) / temperature).exp()
+            kept = _filtered(weights, float(sampling.min_p[row]), int(sampling.top_k[row]), float(sampling.top_p[row]))
+            scores = kept / _noise(int(sampling.keys[row]), len(scores), scores.device)
+        tokens[row] = scores.argmax()
+    return tokens
+
+
+def _edited(scores: Tensor, tokens: Tensor, values: Tensor) -> Tensor:
+    bias, repetition, subtracted = values.unbind(1)
+    biased = scores[tokens] + bias
+    return scores.index_put((tokens,), torch.where(biased > 0, biased / repetition, biased * repetition) - subtracted)
+
+
+def _filtered(weights: Tensor, min_p: float, top_k: int, top_p: float) -> Tensor:
+    weights = weights * (weights >= min_p)
+    if 0 < top_k < len(weights):
+        weights = weights * (weights >= weights.topk(top_k).values[-1])
+    if top_p < 1:
+        ordered = weights.sort(descending=True).values
+        totals = ordered.cumsum(0)
+        weights = weights * (weights >= ordered[(totals < top_p * totals[-1]).sum()])
+    return weights
+
+
+def _noise(key: int, count: int, device: torch.device) -> Tensor:
+    """Exponential noise for each token id, from a 32-bit hash of the id and the key."""
+    bits = torch.arange(count, device=device)
+    for half in (key & _WORD, key >> 32 & _WORD):
+        bits = bits ^ half
+        for shift, multiplier in ((16, 0x21F0AAAD), (15, 0x735A2D97)):
+            bits = (bits ^ bits >> shift) * multiplier & _WORD
+        bits = bits ^ bits >> 15
+    return -(((bits >> 9).float() + 0.5) / (1 << 23)).log()

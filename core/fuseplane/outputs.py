@@ -1,0 +1,69 @@
+"""What a request returns. The names are vLLM's."""
+
+from dataclasses import dataclass, field
+from typing import Literal, TypeAlias
+
+FinishReason: TypeAlias = Literal["stop", "length", "abort"]
+
+
+@dataclass
+class Logprob:
+    """A token's score under the model itself: before bias, penalties, temperature and filters."""
+
+    logprob: float
+    rank: int
+    decoded_token: str | None = None
+
+
+Logprobs: TypeAlias = dict[int, Logprob]
+
+
+@dataclass
+class CompletionOutput:
+    index: int
+    text: str
+    token_ids: list[int]
+    cumulative_logprob: float | None
+    logprobs: list[Logprobs] | None
+    finish_reason: FinishReason | None
+    stop_reason: int | str | None = None  # the stop string or stop token id; None for end-of-text
+
+    def finished(self) -> bool:
+        return self.finish_reason is not None
+
+
+@dataclass
+class RequestMetrics:
+    """Moments in a request's life, in seconds on `time.monotonic`."""
+
+    arrival_time: float
+    first_token_time: float | None = None
+    finished_time: float | None = None
+
+
+@dataclass
+class RequestOutput:
+    request_id: str
+    prompt: str | None
+    prompt_token_ids: list[int]
+    prompt_logprobs: list[Logprobs | None] | None
+    outputs: list[CompletionOutput]
+    finished: bool
+    metrics: RequestMetrics
+    num_cached_tokens: int
+
+
+@dataclass
+class BeamSearchSequence:
+    """One beam. `tokens` and `text` include the prompt; `logprobs` covers the generated tokens."""
+
+    tokens: list[int]
+    logprobs: list[Logprobs] = field(default_factory=list)
+    cum_logprob: float = 0.0
+    text: str | None = None
+    finish_reason: FinishReason | None = None
+
+
+@dataclass
+class BeamSearchOutput:
+    sequences: list[BeamSearchSequence]  # best first

@@ -1,0 +1,1 @@
+"""The plain PyTorch cache and weights that serve wherever no backend does."""

@@ -1,0 +1,90 @@
+"""Paged attention in plain PyTorch, one sequence at a time."""
+
+from collections.abc import Sequence
+from itertools import accumulate
+
+import torch
+from torch import Tensor
+
+from fuseplane.backend import AttentionBackend, AttentionLayer, CacheSpec, KVCache, Runtime, Step
+
+_QUERY_SLICE = 64  # tokens scored at a time, which bounds the workspace
+
+
+class ReferenceCache(KVCache):
+    """One tensor of [blocks, block_size, width]. A token's row holds each layer's key and value in turn."""
+
+    def __init__(self, spec: CacheSpec, runtime: Runtime) -> None:
+        super().__init__(spec, runtime)
+        self._columns = [0, *accumulate(2 * layer.num_kv_heads * layer.head_size for layer in spec.layers)]
+
+    @property
+    def bytes_per_block(self) -> int:
+        return self.spec.block_size * self._columns[-1] * self.spec.dtype.itemsize
+
+    @property
+    def workspace_bytes(self) -> int:
+        # In float32: a context's keys and values with their copies, and a slice's scores with theirs.
+        per_token = max(
+            6 * one.num_kv_heads * one.head_size + 3 * one.num_heads * _QUERY_SLICE for one in self.spec.layers
+        )
+        return 4 * per_token * self.spec.max_context
+
+    def allocate(self, num_blocks: int, num_swap_blocks: int) -> None:
+        shape = (self.spec.block_size, self._columns[-1])
+        self.blocks = torch.empty(num_blocks, *shape, dtype=self.spec.dtype, device=self.runtime.device.torch_device)
+        self._swapped = torch.empty(num_swap_blocks, *shape, dtype=self.spec.dtype)
+
+    def copy_blocks(self, pairs: Sequence[tuple[int, int]]) -> None:
+        _copy(self.blocks, self.blocks, pairs)
+
+    def swap_out(self, pairs: Sequence[tuple[int, int]]) -> None:
+        _copy(self.blocks, self._swapped, pairs)
+
+    def swap_in(self, pairs: Sequence[tuple[int, int]]) -> None:
+        _copy(self._swapped, self.blocks, pairs)
+
+    def plan(self, step: Step) -> None:
+        self._slots = step.slots[: step.num_tokens]
+        starts, size = step.query_starts[: step.num_seqs + 1].tolist(), self.spec.block_size
+        offsets = torch.arange(size, device=step.slots.device)
+        self._sequences: list[tuple[int, int, Tensor]] = []  # first token, last token + 1, the context's slots
+        for seq, length in enumerate(step.context_lens[: step.num_seqs].tolist()):
+            slots = step.block_tables[seq, : -(-length // size), None] * size + offsets
+            self._sequences.append((starts[seq], starts[seq + 1], slots.flatten()[:length]))
+
+    def write(self, layer: AttentionLayer, key: Tensor, value: Tensor) -> None:
+        self._rows(layer)[self._slots] = torch.cat((key, value), dim=1)
+
+    def attend(self, layer: AttentionLayer, query: Tensor, sinks: Tensor | None) -> Tensor:
+        out, rows = query.new_empty(query.shape), self._rows(layer)
+        for start, end, slots in self._sequences:
+            keys, values = rows[slots].float().view(len(slots), 2, layer.num_kv_heads, -1).unbind(1)
+            for first in range(start, end, _QUERY_SLICE):
+                last = min(first + _QUERY_SLICE, end)
+                seen = len(slots) - (end - last)
+                out[first:last] = _attend(layer, query[first:last], keys[:seen], values[:seen], sinks)
+        return out
+
+    def _rows(self, layer: AttentionLayer) -> Tensor:
+        return self.blocks.flatten(0, 1)[:, self._columns[layer.index] : self._columns[layer.index + 1]]
+
+
+def _attend(layer: AttentionLayer, query: Tensor, keys: Tensor, values: Tensor, sinks: Tensor | None) -> Tensor:
+    """The queries are those of the last tokens of `keys`, which like `values` is [context, KV heads, size]."""
+    heads = query.float().view(len(query), layer.num_kv_heads, -1, layer.head_size)
+    scores = torch.einsum("qhgd,khd->hgqk", heads, keys) * layer.scale
+    positions = torch.arange(len(keys), device=query.device)
+    age = positions[-len(query) :, None] - positions
+    scores.masked_fill_((age < 0) | (age >= (layer.window or len(keys))), -torch.inf)
+    if sinks is not None:
+        scores = torch.cat((scores, sinks.float().view(*scores.shape[:2], 1, 1).expand(-1, -1, len(query), 1)), -1)
+    return torch.einsum("hgqk,khd->qhgd", scores.softmax(-1)[..., : len(keys)], values).flatten(1)
+
+
+def _copy(sources: Tensor, targets: Tensor, pairs: Sequence[tuple[int, int]]) -> None:
+    for source, target in pairs:
+        targets[target] = sources[source]
+
+
+REFERENCE_ATTENTION = AttentionBackend("reference", ReferenceCache)

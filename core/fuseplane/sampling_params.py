@@ -1,0 +1,60 @@
+"""How one request chooses its tokens and when it stops."""
+
+from typing import Annotated, Any
+
+from pydantic import Field, field_validator, model_validator
+
+from fuseplane.config.base import Settings
+
+_Text = Annotated[str, Field(min_length=1)]
+
+
+class SamplingParams(Settings):
+    """A field that is left out takes the value in the model's `generation_config.json`, if it has one."""
+
+    n: int = Field(1, ge=1, le=16384, description="number of completions")
+    temperature: float = Field(1.0, ge=0, le=1e6, description="0 always takes the likeliest token")
+    top_p: float = Field(1.0, gt=0, le=1, description="keep the likeliest tokens up to this total probability")
+    top_k: int = Field(0, ge=-1, description="keep this many of the likeliest tokens; 0 or -1 keeps all")
+    min_p: float = Field(0.0, ge=0, le=1, description="drop tokens below this share of the top probability")
+    seed: int | None = Field(None, description="makes this request's samples repeatable")
+    presence_penalty: float = Field(0.0, ge=-2, le=2, description="subtracted from tokens already generated")
+    frequency_penalty: float = Field(0.0, ge=-2, le=2, description="subtracted for each time a token was generated")
+    repetition_penalty: float = Field(
+        1.0, ge=1e-6, le=1e6, description="above 1, discourages tokens that are in the prompt or the output"
+    )
+    logit_bias: dict[int, float] | None = Field(None, description="added to logits by token id; clamped to ±100")
+    stop: list[_Text] = Field([], description="strings that end the output, and are left out of it")
+    stop_token_ids: list[int] = Field([], description="token ids that end the output")
+    ignore_eos: bool = Field(False, description="go on past the model's end-of-text tokens")
+    min_tokens: int = Field(0, ge=0, description="nothing stops the output before this many tokens")
+    max_tokens: int | None = Field(16, ge=1, description="most tokens to generate; None runs to the context's end")
+    logprobs: int | None = Field(None, ge=0, description="score each output token, and this many alternatives")
+    prompt_logprobs: int | None = Field(None, ge=0, description="the same for each prompt token")
+    include_stop_str_in_output: bool = Field(False, description="keep the stop string or stop token in the text")
+    skip_special_tokens: bool = Field(True, description="leave special tokens out of the text")
+    detokenize: bool = Field(True, description="produce text as well as token ids")
+
+    @field_validator("stop", "stop_token_ids", mode="before")
+    @classmethod
+    def _listed(cls, value: Any) -> Any:
+        return [] if value is None else [value] if isinstance(value, str) else value
+
+    @model_validator(mode="after")
+    def _consistent(self) -> "SamplingParams":
+        if self.max_tokens is not None and self.min_tokens > self.max_tokens:
+            raise ValueError(f"min_tokens={self.min_tokens} exceeds max_tokens={self.max_tokens}; raise max_tokens")
+        if self.stop and not self.detokenize:
+            raise ValueError("stop strings need text; set detokenize=True, or use stop_token_ids")
+        return self
+
+    def clone(self) -> "SamplingParams":
+        return self.model_copy(deep=True)
+
+
+class BeamSearchParams(Settings):
+    beam_width: int = Field(ge=1, le=1024, description="number of beams kept and returned")
+    max_tokens: int = Field(ge=1, description="most tokens to generate")
+    ignore_eos: bool = Field(False, description="go on past the model's end-of-text tokens")
+    length_penalty: float = Field(1.0, ge=-16, le=16, description="a beam's score is its logprob / length ** this")
+    temperature: float = Field(0.0, ge=0, description="no effect, as in vLLM: beams are ranked by raw logprobs")

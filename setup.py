@@ -1,0 +1,42 @@
+"""Finds the packages under core/ and backends/, and builds the CPU kernels. The rest is in pyproject.toml."""
+
+import os
+import runpy
+import subprocess
+from pathlib import Path
+from typing import Any
+
+from setuptools import Extension, find_packages, setup
+from setuptools.command.build_ext import build_ext
+from setuptools.errors import CompileError
+
+ROOTS = [Path("core"), *sorted(Path("backends").iterdir())]
+PACKAGES = {name: root for root in ROOTS for name in find_packages(str(root))}
+cpu = runpy.run_path("backends/cpu/fuseplane_cpu/build.py")
+
+
+class BuildKernels(build_ext):  # type: ignore[misc]
+    """The libraries are loaded with ctypes. They link to neither Python nor PyTorch."""
+
+    def finalize_options(self) -> None:
+        super().finalize_options()
+        self.parallel = os.cpu_count()
+
+    def get_ext_filename(self, fullname: str) -> str:
+        return str(Path(*fullname.split("."))) + ".so"
+
+    def build_extension(self, extension: Any) -> None:
+        isa = extension.name.partition(".kernels_")[2]
+        try:
+            cpu["compile_library"](isa, Path(self.get_ext_fullpath(extension.name)))
+        except (OSError, subprocess.CalledProcessError) as error:
+            raise CompileError(str(error)) from None
+
+
+setup(
+    packages=list(PACKAGES),
+    package_dir={name: str(root / name) for name, root in PACKAGES.items() if "." not in name},
+    # Optional: without a compiler the engine says so, and runs on PyTorch.
+    ext_modules=[Extension(f"fuseplane_cpu.kernels_{isa}", [], optional=True) for isa in cpu["buildable_isas"]()],
+    cmdclass={"build_ext": BuildKernels},
+)
