@@ -1,4 +1,4 @@
-"""Compiling the kernels: one shared library for each instruction set. `setup.py` runs this, so it imports no package."""
+"""Compiling the kernels: a shared library for each instruction set. `setup.py` runs this before any install."""
 
 import hashlib
 import os

@@ -1,4 +1,4 @@
-"""The CPU's own fusions. Each folds a neighbour into a linear layer, which saves a barrier and a trip through memory."""
+"""The CPU's own fusions. Each folds a neighbour into a linear layer, saving a barrier and a trip to memory."""
 
 from fuseplane import ops
 from fuseplane.backend import Cell, Fusion

@@ -37,7 +37,7 @@ def has_kernels(device: Device) -> bool:
 
 def num_threads(options: Mapping[str, Settings]) -> int:
     allowed, asked = Limits().threads(), os.environ.get("OMP_NUM_THREADS", "")
-    return cast(CpuSettings, options[NAME]).num_threads or min(allowed, asked.isdecimal() and int(asked) or allowed)
+    return cast(CpuSettings, options[NAME]).num_threads or min(allowed, (asked.isdecimal() and int(asked)) or allowed)
 
 
 def _choose_isa(wanted: str) -> tuple[str, tuple[str, ...]]:

@@ -43,7 +43,7 @@ def staging_bytes(cache: CacheSpec, vocab_size: int) -> int:
 
 
 class Staging:
-    """Owns the `Step`. Its rows of logits are first the sampled ones, in the batch's order, and then the scored ones."""
+    """Owns the `Step`. Its rows of logits are the sampled ones, in the batch's order, then the scored ones."""
 
     def __init__(self, cache: CacheSpec, vocab_size: int, device: str) -> None:
         layout = _layout(cache, vocab_size)
