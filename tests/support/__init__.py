@@ -1,0 +1,1 @@
+"""What the tests share: tiny checkpoints, ways to read logits, and probes of the cache."""
