@@ -1,6 +1,6 @@
 """Linear layers and embeddings on repacked weights (linear.cpp)."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable
 from typing import Any, cast
 
 import torch
@@ -19,8 +19,8 @@ PANEL = 16  # kPanel in tile.h
 class Panels(PackedLinear):
     """The only copy of a weight, in the order in which it is read."""
 
-    def __init__(self, spec: LinearWeight, parts: Sequence[LinearTensors], runtime: Runtime) -> None:
-        self._spec = spec
+    def __init__(self, spec: LinearWeight, parts: Iterable[LinearTensors], runtime: Runtime) -> None:
+        super().__init__(spec)
         self._runtime = cast(CpuRuntime, runtime)
         columns, depth = _round_up(spec.out_features, 2 * PANEL), _round_up(spec.in_features, 2)
         panels = self._runtime.arena.take(columns * depth * spec.dtype.itemsize)
@@ -34,12 +34,12 @@ class Panels(PackedLinear):
             start += width
 
     def __call__(self, x: Tensor, out_dtype: torch.dtype) -> Tensor:
-        out = torch.empty(len(x), self._spec.out_features, dtype=x.dtype if out_dtype == x.dtype else torch.float32)
+        out = torch.empty(len(x), self.spec.out_features, dtype=x.dtype if out_dtype == x.dtype else torch.float32)
         self._runtime.run(_linear(row_count(len(x)), out, x.contiguous(), self))
         return out.to(out_dtype)
 
     def rows(self, ids: Tensor) -> Tensor:
-        out = torch.empty(len(ids), self._spec.in_features, dtype=self._spec.dtype)
+        out = torch.empty(len(ids), self.spec.in_features, dtype=self.spec.dtype)
         self._runtime.run(_embedding(row_count(len(ids)), out, ids.int().contiguous(), self))
         return out
 
@@ -104,7 +104,12 @@ def _round_up(value: int, multiple: int) -> int:
     return -(-value // multiple) * multiple
 
 
-LINEAR_KERNEL = LinearKernel(NAME, Panels, unless_one_format, serves_embeddings=True)
+LINEAR_KERNEL = LinearKernel(
+    NAME,
+    Panels,
+    lambda weight: "it is quantised" if weight.scheme else unless_one_format(weight),
+    serves_embeddings=True,
+)
 KERNELS = (
     native_kernel(NAME, ops.linear, _linear, _declines_linear),
     native_kernel(NAME, ops.embedding, _embedding, _unless_ours),

@@ -22,7 +22,7 @@ def _add(num_rows: Tensor, out: Tensor, x: Tensor, y: Tensor) -> Instruction:
     return _rowwise("add", num_rows, out, x, y)
 
 
-def _rms_norm(num_rows: Tensor, out: Tensor, x: Tensor, weight: Tensor, eps: float) -> Instruction:
+def _rms_norm(num_rows: Tensor, out: Tensor, x: Tensor, weight: Tensor, eps: float, round_first: bool) -> Instruction:
     return _rowwise("rms_norm", num_rows, out, x, weight, eps)
 
 
@@ -50,7 +50,12 @@ def _unless_float32(site: Site) -> str | None:
 
 KERNELS = (
     native_kernel("cpu_add", ops.add, _add, _alike("x", "y")),
-    native_kernel("cpu_rms_norm", ops.rms_norm, _rms_norm, _alike("x", "weight")),
+    native_kernel(
+        "cpu_rms_norm",
+        ops.rms_norm,
+        _rms_norm,
+        lambda site: _alike("x", "weight")(site) if site.args["round_first"] else "it rounds first",
+    ),
     native_kernel("cpu_silu_and_mul", ops.silu_and_mul, _silu_and_mul, _alike("x")),
     native_kernel("cpu_take_rows", ops.take_rows, _take_rows, _alike("x")),
     native_kernel("cpu_sample", ops.sample, _sample, _unless_float32),

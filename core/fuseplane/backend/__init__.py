@@ -1,20 +1,23 @@
 """The public interface for backends. With `fuseplane.ops`, it is all that a backend may import. It loads no torch."""
 
 from fuseplane.backend.attention import AttentionBackend, AttentionLayer, CacheSpec, KVCache
+from fuseplane.backend.formats import CheckpointFormat, Projection, TensorStore
 from fuseplane.backend.fusion import Cell, Fusion
 from fuseplane.backend.hooks import INTERFACE_VERSION, hookimpl
 from fuseplane.backend.kernels import Kernel, Site
-from fuseplane.backend.linear import LinearKernel, LinearTensors, LinearWeight, PackedLinear
+from fuseplane.backend.linear import HeadWeight, InputScale, LinearKernel, LinearWeight, PackedLinear
 from fuseplane.backend.platform import Default, Device, Platform, Runtime, Unavailable
 from fuseplane.backend.program import Call, Capture, Program, Replay, Slot
+from fuseplane.backend.quantization import NVFP4_ACTIVATIONS, LinearTensors, QuantScheme, WeightScheme
 from fuseplane.backend.specs import LOGIT_ROWS, TOKENS, Constant, Parameter, TensorSpec
 from fuseplane.backend.step import Sampling, Step
 from fuseplane.config.base import Settings
-from fuseplane.errors import SettingsError
+from fuseplane.errors import CheckpointError, SettingsError
 
 __all__ = [
     "INTERFACE_VERSION",
     "LOGIT_ROWS",
+    "NVFP4_ACTIVATIONS",
     "TOKENS",
     "AttentionBackend",
     "AttentionLayer",
@@ -22,10 +25,14 @@ __all__ = [
     "Call",
     "Capture",
     "Cell",
+    "CheckpointError",
+    "CheckpointFormat",
     "Constant",
     "Default",
     "Device",
     "Fusion",
+    "HeadWeight",
+    "InputScale",
     "KVCache",
     "Kernel",
     "LinearKernel",
@@ -35,6 +42,8 @@ __all__ = [
     "Parameter",
     "Platform",
     "Program",
+    "Projection",
+    "QuantScheme",
     "Replay",
     "Runtime",
     "Sampling",
@@ -44,6 +53,8 @@ __all__ = [
     "Slot",
     "Step",
     "TensorSpec",
+    "TensorStore",
     "Unavailable",
+    "WeightScheme",
     "hookimpl",
 ]

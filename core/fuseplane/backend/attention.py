@@ -25,6 +25,12 @@ class AttentionLayer:
     head_size: int
     scale: float
     window: int | None = None  # a token sees this many tokens, itself included
+    latent_size: int | None = None  # MLA: no values are stored, for they are this many of the key's first numbers
+    module: str = ""  # its name in the checkpoint
+
+    @property
+    def value_size(self) -> int:
+        return self.latent_size or self.head_size
 
 
 @dataclass(frozen=True)
@@ -35,6 +41,7 @@ class CacheSpec:
     max_tokens: int  # in a step
     max_seqs: int
     max_context: int
+    fp8: bool = False  # keys and values are stored as FP8, divided by `KVCache.scales`
 
 
 class KVCache(ABC):
@@ -46,6 +53,7 @@ class KVCache(ABC):
     def __init__(self, spec: CacheSpec, runtime: Runtime) -> None:
         self.spec = spec
         self.runtime = runtime
+        self.scales = [(1.0, 1.0)] * len(spec.layers)  # of each layer's keys and values; final before `allocate`
 
     @property
     @abstractmethod
@@ -76,12 +84,12 @@ class KVCache(ABC):
         """Called once before each step, outside any capture. `write` and `attend` then act on that step."""
 
     @abstractmethod
-    def write(self, layer: AttentionLayer, key: torch.Tensor, value: torch.Tensor) -> None:
+    def write(self, layer: AttentionLayer, key: torch.Tensor, value: torch.Tensor | None) -> None:
         """Store [tokens, num_kv_heads * head_size] at the step's slots."""
 
     @abstractmethod
     def attend(self, layer: AttentionLayer, query: torch.Tensor, sinks: torch.Tensor | None) -> torch.Tensor:
-        """[tokens, num_heads * head_size], in and out. A head's sink is one more logit, with no value."""
+        """[tokens, num_heads * value_size]. A head's sink is one more logit, with no value."""
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,7 @@ class Site:
     layer: int | None
     device: Device
     attention_backend: str  # the one that owns the cache
-    linear_kernel: str | None  # the one that packed this site's LinearWeight, if it has one
+    linear_kernel: str | None  # the one that packed this site's LinearWeights, if one packed them all
 
 
 def accept_all(*_: object) -> None:

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from fuseplane.backend.formats import Role
 from fuseplane.backend.kernels import accept_all
 from fuseplane.backend.platform import Runtime
+from fuseplane.backend.quantization import LinearTensors, QuantScheme, WeightScheme
 
 if TYPE_CHECKING:
     import torch
@@ -18,12 +20,14 @@ if TYPE_CHECKING:
 class LinearWeight:
     """One or more of a checkpoint's projections of the same input, with their outputs side by side."""
 
-    names: tuple[str, ...]  # of the checkpoint's modules
+    names: tuple[str, ...]  # of the checkpoint's modules; `{}` stands for an expert's number
     widths: tuple[int, ...]  # of their outputs
     in_features: int
     dtype: torch.dtype  # of the activations
     has_bias: bool = False
-    is_embedding: bool = False  # its rows are also looked up by token id
+    role: Role = "linear"  # an embedding's rows are looked up by token id
+    scheme: WeightScheme | None = None  # act-order projections are never merged
+    num_experts: int = 0  # if not 0, there is a weight like this for each
 
     @property
     def out_features(self) -> int:
@@ -31,33 +35,81 @@ class LinearWeight:
 
     @property
     def num_bytes(self) -> int:
-        return self.out_features * (self.in_features + self.has_bias) * self.dtype.itemsize
+        row = self.in_features * self.dtype.itemsize
+        if scheme := self.scheme:
+            per_group = (4 if scheme.scale_dtype == "float32" else 2) + scheme.has_zeros
+            row = self.in_features * scheme.bits // 8 + scheme.num_groups(self.in_features) * per_group
+        return max(self.num_experts, 1) * self.out_features * (row + self.has_bias * self.dtype.itemsize)
+
+    def modules(self) -> Iterator[tuple[str, int]]:
+        """Each projection's name and width, expert by expert: the order in which a kernel is given them."""
+        for expert in range(max(self.num_experts, 1)):
+            for name, width in zip(self.names, self.widths, strict=True):
+                yield name.replace("{}", str(expert)), width
 
 
 @dataclass(frozen=True)
-class LinearTensors:
-    """One projection as it was read, in host memory."""
+class InputScale:
+    """A weight's static activation scale, as one float32. Merged projections take the largest of theirs."""
 
-    weight: torch.Tensor  # [width, in_features]
-    bias: torch.Tensor | None = None
+    weight: LinearWeight
+    num_bytes = 4
+
+
+@dataclass(frozen=True)
+class HeadWeight:
+    """Part of a projection with the same rows for each head, dequantised, as [heads, outputs, inputs]."""
+
+    weight: LinearWeight
+    num_heads: int
+    first_row: int  # within a head
+    num_rows: int
+    transposed: bool  # the projection's rows are the inputs
+
+    @property
+    def out_features(self) -> int:
+        return self.num_heads * (self.weight.in_features if self.transposed else self.num_rows)
+
+    @property
+    def num_bytes(self) -> int:
+        return self.num_heads * self.num_rows * self.weight.in_features * self.weight.dtype.itemsize
 
 
 class PackedLinear(ABC):
-    """A LinearWeight in a kernel's own layout."""
+    """A LinearWeight in a kernel's own layout. Sums are float32, and an input may have no rows."""
+
+    def __init__(self, spec: LinearWeight) -> None:
+        self.spec = spec
 
     @abstractmethod
     def __call__(self, x: torch.Tensor, out_dtype: torch.dtype) -> torch.Tensor:
-        """`x @ weight.T + bias`, summed in float32. `x` may have no rows."""
+        """`x @ weight.T + bias`."""
+
+    def on_quantized(
+        self, codes: torch.Tensor, scales: torch.Tensor, scale: torch.Tensor | None, out_dtype: torch.dtype
+    ) -> torch.Tensor:
+        """The same on the results of `ops.quantize`. Only a kernel that `consumes` a scheme is asked."""
+        raise NotImplementedError
 
     def rows(self, ids: torch.Tensor) -> torch.Tensor:
         """`weight[ids]`. Only a kernel that sets `serves_embeddings` is asked."""
         raise NotImplementedError
 
+    def expert(self, index: int, x: torch.Tensor) -> torch.Tensor:
+        """One expert's product, quantising `x` if the kernel does so. Only one that sets `serves_experts` is asked."""
+        raise NotImplementedError
+
+
+def weight_only(_: LinearWeight) -> None:
+    """The default for `consumes`."""
+
 
 @dataclass(frozen=True)
 class LinearKernel:
     name: str
-    pack: Callable[[LinearWeight, Sequence[LinearTensors], Runtime], PackedLinear]
+    pack: Callable[[LinearWeight, Iterable[LinearTensors], Runtime], PackedLinear]  # reads a projection at a time
     declines: Callable[[LinearWeight], str | None] = accept_all
     priority: int = 0
+    consumes: Callable[[LinearWeight], QuantScheme | None] = weight_only  # the graph quantises its input to this
     serves_embeddings: bool = False
+    serves_experts: bool = False

@@ -16,7 +16,7 @@ from fuseplane.config.files import read_yaml
 from fuseplane.errors import SettingsError, suggest
 
 Commands: TypeAlias = "argparse._SubParsersAction[Parser]"
-_SHORT_FLAGS = {"tensor_parallel_size": ["-tp"], "n": ["-n"]}
+_SHORT_FLAGS = {"tensor_parallel_size": ["-tp"], "n": ["-n"], "quantization": ["-q"]}
 _BOUNDS = {"gt": "above", "ge": "at least", "le": "at most"}
 
 

@@ -5,9 +5,10 @@ from dataclasses import dataclass
 
 from torch import fx
 
-from fuseplane.backend import AttentionLayer, CacheSpec, Constant, Device, LinearWeight, Parameter
+from fuseplane.backend import AttentionLayer, CacheSpec, Device, LinearWeight
 from fuseplane.compiler.fusions import CORE_FUSIONS
 from fuseplane.compiler.graph import arguments_of, op_nodes
+from fuseplane.compiler.quantize import insert_quantization
 from fuseplane.compiler.rewrite import SiteReport, rewrite
 from fuseplane.compiler.selection import Selector
 from fuseplane.compiler.trace import trace
@@ -26,9 +27,13 @@ class Plan:
 
     @property
     def weights(self) -> list[Weight]:
-        graph = self.graph
-        constants = arguments_of(graph, Constant)  # type: ignore[type-abstract]
-        return [*arguments_of(graph, LinearWeight), *arguments_of(graph, Parameter), *constants]
+        found = (arg for node, _ in op_nodes(self.graph) for arg in node.kwargs.values() if isinstance(arg, Weight))
+        return list(dict.fromkeys(found))
+
+    def weight_only_kernel(self, weight: LinearWeight) -> str | None:
+        """The name of the weight's kernel, if that leaves unquantised the activations that the scheme quantises."""
+        kernel = self.selector.linear(weight).chosen
+        return kernel.name if weight.scheme and weight.scheme.activations and not kernel.consumes(weight) else None
 
     def kernel_counts(self) -> Counter[str]:
         """How many sites each kernel takes."""
@@ -41,7 +46,7 @@ class Plan:
 
 
 def make_plan(model: ModelDescription, settings: EngineSettings, plugins: Plugins, device: Device) -> Plan:
-    graph = trace(model.architecture, model.config, model.dtype, model.max_context)
+    graph = trace(model)
     cache = CacheSpec(
         layers=tuple(arguments_of(graph, AttentionLayer)),
         dtype=model.dtype,
@@ -49,8 +54,10 @@ def make_plan(model: ModelDescription, settings: EngineSettings, plugins: Plugin
         max_tokens=settings.max_num_batched_tokens,
         max_seqs=settings.max_num_seqs,
         max_context=model.max_context,
+        fp8=settings.kv_cache_dtype != "auto",
     )
     selector = Selector(plugins, device, cache, settings.disabled_kernels)
+    insert_quantization(graph, selector)
     flags = (
         set() if settings.enforce_eager else {cell.flag for cell in plugins.collect("fuseplane_fusion_support", device)}
     )

@@ -40,8 +40,10 @@ class Selector:
 
     def linear(self, weight: LinearWeight) -> Choice[LinearKernel]:
         def declines(kernel: LinearKernel) -> str | None:
-            if weight.is_embedding and not kernel.serves_embeddings:
+            if weight.role == "embedding" and not kernel.serves_embeddings:
                 return "it does not look up embeddings"
+            if weight.num_experts and not kernel.serves_experts:
+                return "it does not run experts"
             return kernel.declines(weight)
 
         if weight not in self._linear_choices:
@@ -49,7 +51,7 @@ class Selector:
         return self._linear_choices[weight]
 
     def site(self, node: fx.Node, op: Op) -> Site:
-        weight = next((arg for arg in node.kwargs.values() if isinstance(arg, LinearWeight)), None)
+        packers = {self.linear(arg).chosen.name for arg in node.kwargs.values() if isinstance(arg, LinearWeight)}
         return Site(
             op=op.name,
             args={name: describe(arg) for name, arg in node.kwargs.items()},
@@ -57,7 +59,7 @@ class Selector:
             layer=node.meta["layer"],
             device=self.device,
             attention_backend=self.attention.chosen.name,
-            linear_kernel=self.linear(weight).chosen.name if weight else None,
+            linear_kernel=packers.pop() if len(packers) == 1 else None,
         )
 
     def kernel(self, site: Site, op: Op) -> Choice[Kernel]:

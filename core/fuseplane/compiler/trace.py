@@ -6,12 +6,11 @@ from torch import fx
 from fuseplane import ops
 from fuseplane.backend import LOGIT_ROWS, TOKENS, TensorSpec
 from fuseplane.compiler.graph import Recorder
-from fuseplane.models import Architecture
-from fuseplane.models.config import ModelConfig
+from fuseplane.loading.description import ModelDescription
 from fuseplane.models.scope import Scope, Tracing
 
 
-def trace(architecture: Architecture, config: ModelConfig, dtype: torch.dtype, max_context: int) -> fx.Graph:
+def trace(model: ModelDescription) -> fx.Graph:
     """The graph's inputs are `cache` and fields of `Step`, by name. Its outputs are the logits and the tokens."""
     recorder = Recorder(fx.Graph())
     tracing = Tracing(
@@ -20,10 +19,11 @@ def trace(architecture: Architecture, config: ModelConfig, dtype: torch.dtype, m
         positions=recorder.input("positions", TensorSpec(TOKENS, (), torch.int32)),
         logit_rows=recorder.input("logit_rows", TensorSpec(LOGIT_ROWS, (), torch.int32)),
         cache=recorder.input("cache"),
-        dtype=dtype,
-        max_context=max_context,
+        dtype=model.dtype,
+        max_context=model.max_context,
+        checkpoint_format=model.checkpoint_format,
     )
     sampling = recorder.input("sampling")
-    logits = architecture.forward(Scope("", tracing), config)
+    logits = model.architecture.forward(Scope("", tracing), model.config)
     recorder.graph.output((logits.node, ops.sample(logits, sampling).node))
     return recorder.graph

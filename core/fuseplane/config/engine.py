@@ -22,6 +22,10 @@ class EngineSettings(Settings):
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = Field(
         "auto", description="type of weights, activations and cache; auto is the checkpoint's"
     )
+    quantization: str | None = Field(
+        None, description="fp8, int8 or int4 quantises a 16-bit checkpoint as it loads; a quantised one needs nothing"
+    )
+    load_format: Literal["auto", "safetensors", "dummy"] = Field("auto", description="dummy makes random weights")
     max_model_len: int | None = Field(None, ge=2, description="most tokens in a sequence; by default the model's limit")
     hf_overrides: dict[str, Any] = Field({}, description="values that replace those in the model's config.json")
     generation_config: Literal["auto", "vllm"] = Field(
@@ -36,6 +40,7 @@ class EngineSettings(Settings):
     )
     kv_cache_memory_bytes: int | None = Field(None, ge=1, description="the cache's size, instead of what is left over")
     num_gpu_blocks_override: int | None = Field(None, ge=1, description="the cache's size in blocks")
+    kv_cache_dtype: Literal["auto", "fp8", "fp8_e4m3"] = Field("auto", description="fp8 halves a 16-bit cache")
     block_size: Literal[8, 16, 32, 64] = Field(16, description="tokens in a cache block")
     enable_prefix_caching: bool = Field(True, description="reuse the cache of prompts that begin alike")
     preemption_mode: Literal["recompute", "swap"] = Field(

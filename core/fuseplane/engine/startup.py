@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from fuseplane.backend import Device, Runtime
+from fuseplane.backend import Device, LinearWeight, Runtime
 from fuseplane.compiler.bind import bind
 from fuseplane.compiler.plan import Plan, make_plan
 from fuseplane.config import EngineSettings
@@ -14,10 +14,9 @@ from fuseplane.engine.memory import MemoryPlan, format_bytes, plan_memory
 from fuseplane.engine.runner import Runner
 from fuseplane.engine.staging import Staging
 from fuseplane.errors import SettingsError
-from fuseplane.loading.checkpoint import Checkpoint
 from fuseplane.loading.description import ModelDescription, describe_model
 from fuseplane.loading.files import open_model
-from fuseplane.loading.weights import load_weights, stored_tensors
+from fuseplane.loading.weights import load_weights, stored_weights
 from fuseplane.plugins import Plugins
 from fuseplane.text.chat import read_template
 from fuseplane.text.tokenizer import Tokenizer, load_tokenizer
@@ -52,11 +51,13 @@ def start(given: EngineSettings) -> Started:
     with _timed(seconds, "tokenizer"):
         tokenizer = _tokenizer(settings, model)
     with _timed(seconds, "weights"):
-        checkpoint = Checkpoint(model.files)
-        for name, shape in stored_tensors(plan.weights):
-            checkpoint.check(name, shape)
+        source = model.open_weights(settings.load_format)
+        for weight in stored_weights(plan.weights):
+            source.check(weight)
+        if plan.cache.fp8:
+            cache.scales = [source.cache_scales(layer.module) for layer in plan.cache.layers]
         runtime.activate()
-        weights = load_weights(plan.weights, checkpoint, lambda weight: plan.selector.linear(weight).chosen, runtime)
+        weights = load_weights(plan.weights, source, lambda weight: plan.selector.linear(weight).chosen, runtime)
     with _timed(seconds, "bind"):
         cache.allocate(memory.num_blocks, memory.num_swap_blocks)
         staging = Staging(plan.cache, model.config.vocab_size, device.torch_device)
@@ -109,6 +110,10 @@ def _log(started: Started, seconds: dict[str, float]) -> None:
         *map(format_bytes, (memory.weight_bytes, memory.step_bytes, memory.num_blocks * memory.bytes_per_block)),
         cache_tokens,
     )
+    linears = [weight for weight in plan.weights if isinstance(weight, LinearWeight) and weight.scheme]
+    for scheme, kernel in dict.fromkeys((weight.scheme, plan.weight_only_kernel(weight)) for weight in linears):
+        if kernel:
+            logger.warning("%s runs weight-only, because %s has no arithmetic for those activations", scheme, kernel)
     if cache_tokens < model.max_context - 1:
         logger.warning("the cache holds %d tokens, less than a full context; longer requests are refused", cache_tokens)
     if model.sampling_defaults:

@@ -5,13 +5,14 @@ from typing import Any
 import torch
 from safetensors import SafetensorError, safe_open
 
+from fuseplane.backend import TensorStore
 from fuseplane.errors import CheckpointError, brief
 from fuseplane.loading.files import ModelFiles
 
 _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 
 
-class Checkpoint:
+class Checkpoint(TensorStore):
     """Opening one checks each file's header against its length, and reads no tensor."""
 
     def __init__(self, files: ModelFiles) -> None:
@@ -27,20 +28,11 @@ class Checkpoint:
                 raise CheckpointError(f"{path} is truncated or damaged ({brief(error)}); download it again") from None
             self._shards.update(dict.fromkeys(shard.keys(), shard))
 
-    def __contains__(self, name: str) -> bool:
-        return name in self._shards
-
-    def check(self, name: str, shape: tuple[int, ...]) -> None:
+    def describe(self, name: str) -> tuple[tuple[int, ...], str] | None:
         if name not in self._shards:
-            raise CheckpointError(f"{self.name} lacks the tensor {name}; check that config.json matches the weights")
+            return None
         stored = self._shards[name].get_slice(name)
-        if tuple(stored.get_shape()) != shape:
-            raise CheckpointError(
-                f"{name} in {self.name} has shape {stored.get_shape()}, not {list(shape)}; "
-                "check that config.json matches the weights"
-            )
-        if stored.get_dtype() not in ("BF16", "F16", "F32", "F64"):
-            raise CheckpointError(f"{name} in {self.name} is {stored.get_dtype()}; use a 16-bit or 32-bit checkpoint")
+        return tuple(stored.get_shape()), stored.get_dtype()
 
     def read(self, name: str) -> torch.Tensor:
         tensor: torch.Tensor = self._shards[name].get_tensor(name)

@@ -6,10 +6,16 @@ from typing import Any
 import torch
 from pydantic import ValidationError
 
+from fuseplane.backend import CheckpointFormat
 from fuseplane.config import EngineSettings
 from fuseplane.config.base import describe
 from fuseplane.errors import CheckpointError, SettingsError
+from fuseplane.loading.checkpoint import Checkpoint
 from fuseplane.loading.files import ModelFiles, open_model
+from fuseplane.loading.formats import find_format
+from fuseplane.loading.online import ONLINE_SCHEMES, OnlineFormat
+from fuseplane.loading.sources import CheckpointSource, RandomSource, Source
+from fuseplane.loading.stacked import UnstackedStore
 from fuseplane.models import ARCHITECTURES, Architecture
 from fuseplane.models.config import ModelConfig
 from fuseplane.sampling_params import SamplingParams
@@ -35,6 +41,14 @@ class ModelDescription:
     max_context: int
     eos_token_ids: frozenset[int]
     sampling_defaults: dict[str, Any]
+    checkpoint_format: CheckpointFormat | None
+
+    def open_weights(self, load_format: str) -> Source:
+        if load_format == "dummy":
+            return RandomSource()
+        return CheckpointSource(
+            UnstackedStore(Checkpoint(self.files), self.architecture.stacking), self.checkpoint_format
+        )
 
 
 def describe_model(settings: EngineSettings) -> ModelDescription:
@@ -62,12 +76,24 @@ def describe_model(settings: EngineSettings) -> ModelDescription:
         max_context=settings.max_model_len or config.max_context,
         eos_token_ids=_eos_token_ids(raw, config.vocab_size) | _eos_token_ids(generation, config.vocab_size),
         sampling_defaults=_sampling_defaults(files.name, generation) if settings.generation_config == "auto" else {},
+        checkpoint_format=_checkpoint_format(files, raw, settings.quantization),
     )
 
 
+def _checkpoint_format(files: ModelFiles, raw: dict[str, Any], wanted: str | None) -> CheckpointFormat | None:
+    found = find_format(files, raw)
+    if wanted is None or (found and wanted in found.names):
+        return found
+    if found:
+        raise SettingsError(f"{files.name} is already quantised, as {found.names[0]}; leave out quantization={wanted}")
+    if wanted not in ONLINE_SCHEMES:
+        raise SettingsError(
+            f"quantization={wanted} cannot be applied while {files.name} loads; choose from {', '.join(ONLINE_SCHEMES)}"
+        )
+    return OnlineFormat(wanted)
+
+
 def _architecture(model: str, raw: dict[str, Any]) -> Architecture:
-    if raw.get("quantization_config"):
-        raise CheckpointError(f"{model} is quantised, which this version cannot load; use its 16-bit checkpoint")
     listed = raw.get("architectures") or []
     names = [str(name) for name in listed] if isinstance(listed, list) else [str(listed)]
     for name in names:

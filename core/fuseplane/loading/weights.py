@@ -3,41 +3,60 @@
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeAlias
 
-from fuseplane.backend import Constant, LinearKernel, LinearTensors, LinearWeight, Parameter, Runtime
-from fuseplane.loading.checkpoint import Checkpoint
+import torch
 
-Weight: TypeAlias = LinearWeight | Parameter | Constant
+from fuseplane import ops
+from fuseplane.backend import (
+    Constant,
+    HeadWeight,
+    InputScale,
+    LinearKernel,
+    LinearTensors,
+    LinearWeight,
+    Parameter,
+    Runtime,
+)
+from fuseplane.loading.sources import Source
+
+Weight: TypeAlias = LinearWeight | HeadWeight | InputScale | Parameter | Constant
 
 
-def stored_tensors(weights: Iterable[Weight]) -> Iterator[tuple[str, tuple[int, ...]]]:
-    """The name and shape of each tensor that the checkpoint must hold."""
-    for weight in weights:
-        if isinstance(weight, Parameter):
-            yield weight.name, weight.shape
-        elif isinstance(weight, LinearWeight):
-            for name, width in zip(weight.names, weight.widths, strict=True):
-                yield f"{name}.weight", (width, weight.in_features)
-                if weight.has_bias:
-                    yield f"{name}.bias", (width,)
+def stored_weights(weights: Iterable[Weight]) -> list[LinearWeight | Parameter]:
+    """Those that a checkpoint must hold."""
+    whole = (weight.weight if isinstance(weight, HeadWeight) else weight for weight in weights)
+    return list(dict.fromkeys(weight for weight in whole if isinstance(weight, LinearWeight | Parameter)))
 
 
 def load_weights(
-    weights: Iterable[Weight],
-    checkpoint: Checkpoint,
-    kernel_for: Callable[[LinearWeight], LinearKernel],
-    runtime: Runtime,
+    weights: Iterable[Weight], source: Source, kernel_for: Callable[[LinearWeight], LinearKernel], runtime: Runtime
 ) -> dict[Weight, Any]:
+    input_scales: dict[LinearWeight, float] = {}
+
+    def parts(weight: LinearWeight) -> Iterator[LinearTensors]:
+        for part in source.linear(weight):
+            input_scales[weight] = max(input_scales.get(weight, 0), part.input_scale or 0)
+            yield part
+
     def load(weight: Weight) -> Any:
-        if isinstance(weight, LinearWeight):
-            parts = [_read_linear(checkpoint, name, weight) for name in weight.names]
-            return kernel_for(weight).pack(weight, parts, runtime)
-        tensor = checkpoint.read(weight.name).to(weight.dtype) if isinstance(weight, Parameter) else weight.compute()
+        match weight:
+            case LinearWeight():
+                return kernel_for(weight).pack(weight, parts(weight), runtime)
+            case HeadWeight():
+                tensor = _by_head(weight, next(parts(weight.weight)))
+            case InputScale():
+                tensor = torch.tensor([input_scales[weight.weight]], dtype=torch.float32)
+            case Parameter():
+                tensor = source.parameter(weight)
+            case Constant():
+                tensor = weight.compute()
         return tensor.to(runtime.device.torch_device)
 
     # A weight exists twice while it is repacked. With the largest first, that never adds much to the peak.
-    return {weight: load(weight) for weight in sorted(weights, key=lambda weight: -weight.num_bytes)}
+    order = sorted(weights, key=lambda weight: (isinstance(weight, InputScale), -weight.num_bytes))
+    return {weight: load(weight) for weight in order}
 
 
-def _read_linear(checkpoint: Checkpoint, name: str, weight: LinearWeight) -> LinearTensors:
-    bias = checkpoint.read(f"{name}.bias").to(weight.dtype) if weight.has_bias else None
-    return LinearTensors(checkpoint.read(f"{name}.weight").to(weight.dtype), bias)
+def _by_head(spec: HeadWeight, tensors: LinearTensors) -> torch.Tensor:
+    heads = ops.dequantize_weight(tensors, spec.weight.scheme).unflatten(0, (spec.num_heads, -1))
+    part = heads.narrow(1, spec.first_row, spec.num_rows).to(spec.weight.dtype)
+    return (part.transpose(1, 2) if spec.transposed else part).contiguous()

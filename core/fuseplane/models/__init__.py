@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from fuseplane.compiler.graph import Value
-from fuseplane.models import llama
+from fuseplane.loading.stacked import Stacking
+from fuseplane.models import deepseek, gpt_oss, llama, qwen2, qwen3
 from fuseplane.models.config import ModelConfig
 from fuseplane.models.scope import Scope
 
@@ -14,8 +15,16 @@ from fuseplane.models.scope import Scope
 class Architecture:
     config: type[ModelConfig]
     forward: Callable[[Scope, Any], Value]  # takes that config, and returns float32 logits
+    stacking: Stacking = Stacking()  # of experts, in a checkpoint that stacks them
 
 
 ARCHITECTURES = {
+    "DeepseekV2ForCausalLM": Architecture(deepseek.DeepseekV2Config, deepseek.forward),
+    "DeepseekV3ForCausalLM": Architecture(deepseek.DeepseekV3Config, deepseek.forward),
+    "GptOssForCausalLM": Architecture(gpt_oss.GptOssConfig, gpt_oss.forward, gpt_oss.STACKING),
     "LlamaForCausalLM": Architecture(llama.LlamaConfig, llama.forward),
+    "MistralForCausalLM": Architecture(llama.MistralConfig, llama.forward),
+    "Qwen2ForCausalLM": Architecture(qwen2.Qwen2Config, qwen2.forward),
+    "Qwen3ForCausalLM": Architecture(qwen3.Qwen3Config, qwen3.forward),
+    "Qwen3MoeForCausalLM": Architecture(qwen3.Qwen3MoeConfig, qwen3.forward_moe),
 }

@@ -15,6 +15,7 @@ from fuseplane.models.scope import Scope
 
 class DecoderConfig(ModelConfig):
     default_rope_theta: ClassVar[float] = 10000.0
+    norm_rounds_first: ClassVar[bool] = True
 
     hidden_size: PositiveInt
     intermediate_size: PositiveInt
@@ -56,20 +57,50 @@ class DecoderConfig(ModelConfig):
         stretched = rope.original_max_position_embeddings * rope.factor if rope.rope_type in ("linear", "yarn") else 0
         return max(self.max_position_embeddings, int(stretched))
 
+    def window(self, index: int) -> int | None:
+        """How far back a layer's attention reaches. None is all the way."""
+        return None
+
+
+class WindowedConfig(DecoderConfig):
+    """Some layers have a sliding window."""
+
+    sliding_window: PositiveInt | None = 4096
+    layer_types: tuple[Literal["full_attention", "sliding_attention"], ...] | None = None
+
+    @model_validator(mode="after")
+    def _layers_listed(self) -> "WindowedConfig":
+        if self.layer_types is not None and len(self.layer_types) < self.num_hidden_layers:
+            raise ValueError("layer_types is shorter than num_hidden_layers; list every layer")
+        return self
+
+    def slides_by_default(self, index: int) -> bool:
+        """For a config without `layer_types`."""
+        return False
+
+    def window(self, index: int) -> int | None:
+        slides = self.layer_types[index] == "sliding_attention" if self.layer_types else self.slides_by_default(index)
+        return self.sliding_window if slides else None
+
 
 Config = TypeVar("Config", bound=DecoderConfig)
 Block = Callable[[Value, Scope, Config, int], Value]  # takes the layer's index last
 
 
 def decoder(scope: Scope, config: Config, attention: Block[Config], mlp: Block[Config]) -> Value:
-    model, eps = scope / "model", config.rms_norm_eps
-    table = model.weight(config.hidden_size, embedding=True, embed_tokens=config.vocab_size)
+    def norm(x: Value, where: Scope, name: str) -> Value:
+        return where.rms_norm(x, name, config.rms_norm_eps, round_first=config.norm_rounds_first)
+
+    model = scope / "model"
+    table = model.weight("embed_tokens", config.vocab_size, config.hidden_size, "embedding")
     hidden = ops.embedding(scope.step.token_ids, table)
     for index, layer in (model / "layers").layers(config.num_hidden_layers):
-        hidden += attention(layer.rms_norm(hidden, "input_layernorm", eps), layer / "self_attn", config, index)
-        hidden += mlp(layer.rms_norm(hidden, "post_attention_layernorm", eps), layer / "mlp", config, index)
-    hidden = model.rms_norm(ops.take_rows(hidden, scope.step.logit_rows), "norm", eps)
-    head = table if config.tie_word_embeddings else scope.weight(config.hidden_size, lm_head=config.vocab_size)
+        hidden += attention(norm(hidden, layer, "input_layernorm"), layer / "self_attn", config, index)
+        hidden += mlp(norm(hidden, layer, "post_attention_layernorm"), layer / "mlp", config, index)
+    hidden = norm(ops.take_rows(hidden, scope.step.logit_rows), model, "norm")
+    head = (
+        table if config.tie_word_embeddings else scope.weight("lm_head", config.vocab_size, config.hidden_size, "head")
+    )
     return cast(Value, ops.linear(hidden, head, out_dtype=torch.float32))
 
 

@@ -1,4 +1,6 @@
-"""Llama."""
+"""Llama, and Mistral, which adds a sliding window."""
+
+from pydantic import PositiveInt
 
 from fuseplane.compiler.graph import Value
 from fuseplane.models.decoder import DecoderConfig, decoder, gated_mlp, project_qkv, rotate
@@ -10,10 +12,18 @@ class LlamaConfig(DecoderConfig):
     mlp_bias: bool = False
 
 
+class MistralConfig(LlamaConfig):
+    max_position_embeddings: PositiveInt = 131072
+    sliding_window: PositiveInt | None = 4096
+
+    def window(self, index: int) -> int | None:
+        return self.sliding_window
+
+
 def attention(x: Value, scope: Scope, config: LlamaConfig, index: int) -> Value:
     query, key, value = project_qkv(x, scope, config, bias=config.attention_bias)
     query, key = rotate(query, key, scope, config)
-    mixed = scope.attention(query, key, value, config.head_size)
+    mixed = scope.attention(query, key, value, config.head_size, config.window(index))
     return scope.linear(mixed, o_proj=x.width, bias=config.attention_bias)
 
 

@@ -25,11 +25,11 @@ def add(x: Tensor, y: Tensor) -> Tensor:
 
 
 @op(shape=lambda x, **_: x)
-def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    """Normalise each run of `len(weight)` values, round, and multiply by the weight."""
+def rms_norm(x: Tensor, weight: Tensor, eps: float, round_first: bool = True) -> Tensor:
+    """Normalise each run of `len(weight)` values, round (if the architecture does), and multiply by the weight."""
     groups = x.float().unflatten(-1, (-1, len(weight)))
     normalised = groups * torch.rsqrt(groups.square().mean(-1, keepdim=True) + eps)
-    return (normalised.to(x.dtype) * weight).to(x.dtype).flatten(-2)
+    return ((normalised.to(x.dtype) if round_first else normalised) * weight).to(x.dtype).flatten(-2)
 
 
 @op(shape=lambda x: x.with_width(x.width // 2))
@@ -47,3 +47,15 @@ def split(x: Tensor, widths: tuple[int, ...]) -> tuple[Tensor, ...]:
 @op(shape=lambda x, rows: replace(x, rows=rows.rows))
 def take_rows(x: Tensor, rows: Tensor) -> Tensor:
     return x.index_select(0, rows)
+
+
+@op(shape=lambda x, y, num_heads: x.with_width(x.width + y.width))
+def concat(x: Tensor, y: Tensor, num_heads: int = 1) -> Tensor:
+    """Join each head of `x` to the same head of `y`."""
+    return torch.cat([part.unflatten(1, (num_heads, part.shape[1] // num_heads)) for part in (x, y)], dim=-1).flatten(1)
+
+
+@op(shape=lambda x, width: x.with_width(width))
+def pad(x: Tensor, width: int) -> Tensor:
+    """Zeros on the right."""
+    return torch.nn.functional.pad(x, (0, width - x.shape[1]))

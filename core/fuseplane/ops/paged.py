@@ -36,8 +36,11 @@ def _receipt(key: TensorSpec, **_: Any) -> TensorSpec:
 
 
 @op(shape=_receipt)
-def write_kv(key: Tensor, value: Tensor, cache: KVCache, layer: AttentionLayer) -> Tensor:
-    """Returns an empty receipt. Attention takes it, so the graph shows that the write comes first."""
+def write_kv(key: Tensor, value: Tensor | None, cache: KVCache, layer: AttentionLayer) -> Tensor:
+    """Returns an empty receipt. Attention takes it, so the graph shows that the write comes first.
+
+    A latent layer has no `value`.
+    """
     cache.write(layer, key, value)
     return key.new_empty(len(key), 0)
 

@@ -16,11 +16,12 @@ class ReferenceCache(KVCache):
 
     def __init__(self, spec: CacheSpec, runtime: Runtime) -> None:
         super().__init__(spec, runtime)
-        self._columns = [0, *accumulate(2 * layer.num_kv_heads * layer.head_size for layer in spec.layers)]
+        self._columns = [0, *accumulate(_width(layer) for layer in spec.layers)]
+        self._dtype = torch.float8_e4m3fn if spec.fp8 else spec.dtype
 
     @property
     def bytes_per_block(self) -> int:
-        return self.spec.block_size * self._columns[-1] * self.spec.dtype.itemsize
+        return self.spec.block_size * self._columns[-1] * self._dtype.itemsize
 
     @property
     def workspace_bytes(self) -> int:
@@ -32,8 +33,8 @@ class ReferenceCache(KVCache):
 
     def allocate(self, num_blocks: int, num_swap_blocks: int) -> None:
         shape = (self.spec.block_size, self._columns[-1])
-        self.blocks = torch.empty(num_blocks, *shape, dtype=self.spec.dtype, device=self.runtime.device.torch_device)
-        self._swapped = torch.empty(num_swap_blocks, *shape, dtype=self.spec.dtype)
+        self.blocks = torch.empty(num_blocks, *shape, dtype=self._dtype, device=self.runtime.device.torch_device)
+        self._swapped = torch.empty(num_swap_blocks, *shape, dtype=self._dtype)
 
     def copy_blocks(self, pairs: Sequence[tuple[int, int]]) -> None:
         _copy(self.blocks, self.blocks, pairs)
@@ -53,13 +54,22 @@ class ReferenceCache(KVCache):
             slots = step.block_tables[seq, : -(-length // size), None] * size + offsets
             self._sequences.append((starts[seq], starts[seq + 1], slots.flatten()[:length]))
 
-    def write(self, layer: AttentionLayer, key: Tensor, value: Tensor) -> None:
-        self._rows(layer)[self._slots] = torch.cat((key, value), dim=1)
+    def write(self, layer: AttentionLayer, key: Tensor, value: Tensor | None) -> None:
+        parts = [key] if value is None else [key, value]
+        if self.spec.fp8:
+            parts = [
+                (part.float() / scale).clamp(-448, 448)
+                for part, scale in zip(parts, self.scales[layer.index], strict=False)
+            ]
+        self._rows(layer)[self._slots] = torch.cat(parts, dim=1).to(self._dtype)
 
     def attend(self, layer: AttentionLayer, query: Tensor, sinks: Tensor | None) -> Tensor:
-        out, rows = query.new_empty(query.shape), self._rows(layer)
+        out, rows = query.new_empty(len(query), layer.num_heads * layer.value_size), self._rows(layer)
+        key_scale, value_scale = self.scales[layer.index]
         for start, end, slots in self._sequences:
-            keys, values = rows[slots].float().view(len(slots), 2, layer.num_kv_heads, -1).unbind(1)
+            stored = rows[slots].float().view(len(slots), -1, layer.num_kv_heads, layer.head_size)
+            keys = stored[:, 0] * key_scale
+            values = keys[..., : layer.latent_size] if layer.latent_size else stored[:, 1] * value_scale
             for first in range(start, end, _QUERY_SLICE):
                 last = min(first + _QUERY_SLICE, end)
                 seen = len(slots) - (end - last)
@@ -68,6 +78,10 @@ class ReferenceCache(KVCache):
 
     def _rows(self, layer: AttentionLayer) -> Tensor:
         return self.blocks.flatten(0, 1)[:, self._columns[layer.index] : self._columns[layer.index + 1]]
+
+
+def _width(layer: AttentionLayer) -> int:
+    return layer.num_kv_heads * layer.head_size * (1 if layer.latent_size else 2)
 
 
 def _attend(layer: AttentionLayer, query: Tensor, keys: Tensor, values: Tensor, sinks: Tensor | None) -> Tensor:

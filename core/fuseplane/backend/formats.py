@@ -1,0 +1,70 @@
+"""Checkpoint formats. A format reads tensors into the common layout, and does no arithmetic with them."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Literal
+
+from fuseplane.backend.quantization import LinearTensors, WeightScheme
+from fuseplane.errors import CheckpointError
+
+if TYPE_CHECKING:
+    import torch
+
+Role = Literal["linear", "expert", "router", "embedding", "head"]  # a head that is tied is the embedding
+FLOAT_TYPES = ("BF16", "F16", "F32", "F64")
+
+
+class TensorStore(ABC):
+    """A checkpoint's tensors by name."""
+
+    name: str  # the model's, for messages
+
+    @abstractmethod
+    def describe(self, name: str) -> tuple[tuple[int, ...], str] | None:
+        """The shape and safetensors' name for the type, or None if there is no such tensor."""
+
+    @abstractmethod
+    def read(self, name: str) -> torch.Tensor: ...
+
+    def __contains__(self, name: str) -> bool:
+        return self.describe(name) is not None
+
+    def check(self, name: str, *shapes: tuple[int, ...], dtypes: Collection[str] = FLOAT_TYPES) -> None:
+        """Raises `CheckpointError` unless the tensor is there, with one of these shapes and types."""
+        remedy = "check that config.json matches the weights"
+        if (found := self.describe(name)) is None:
+            raise CheckpointError(f"{self.name} lacks the tensor {name}; {remedy}")
+        if found[0] not in shapes:
+            raise CheckpointError(f"{name} in {self.name} has shape {list(found[0])}, not {list(shapes[0])}; {remedy}")
+        if found[1] not in dtypes:
+            raise CheckpointError(f"{name} in {self.name} is {found[1]}, not {' or '.join(dtypes)}; {remedy}")
+
+
+@dataclass(frozen=True)
+class Projection:
+    """One of a checkpoint's linear modules."""
+
+    name: str  # such as model.layers.0.self_attn.q_proj
+    width: int
+    in_features: int
+    role: Role = "linear"
+
+
+class CheckpointFormat(ABC):
+    """Made from a model's configuration. The loader itself reads biases, and projections that have no scheme."""
+
+    names: tuple[str, ...]  # what the `quantization` setting may call it, its own name first
+
+    @abstractmethod
+    def scheme(self, projection: Projection) -> WeightScheme | None:
+        """From the configuration alone. Raises `CheckpointError` for a group size that does not fit."""
+
+    @abstractmethod
+    def check(self, store: TensorStore, projection: Projection, scheme: WeightScheme) -> None:
+        """Raise `CheckpointError` for a missing or misshapen tensor, reading none."""
+
+    @abstractmethod
+    def read(self, store: TensorStore, projection: Projection, scheme: WeightScheme) -> LinearTensors: ...

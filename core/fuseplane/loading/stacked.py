@@ -1,0 +1,61 @@
+"""Checkpoints that stack a layer's experts in one tensor, seen as if each expert's projections stood alone."""
+
+import re
+from dataclasses import dataclass
+
+import torch
+
+from fuseplane.backend import TensorStore
+
+_EXPERT = re.compile(r"(?P<layer>.*\.experts)\.(?P<expert>\d+)\.(?P<part>gate|up|down)_proj\.(?P<kind>\w+)")
+_SUFFIXES = {"weight": "", "bias": "_bias", "blocks": "_blocks", "scales": "_scales"}
+
+
+@dataclass(frozen=True)
+class Stacking:
+    inputs_first: bool = False  # a weight is [experts, inputs, outputs]
+    interleaved: bool = False  # gate and up rows alternate; otherwise the gate's come first
+
+
+class UnstackedStore(TensorStore):
+    """Adds `experts.3.gate_proj.weight` and its like, where the checkpoint has `experts.gate_up_proj` instead."""
+
+    def __init__(self, inner: TensorStore, stacking: Stacking) -> None:
+        self.name = inner.name
+        self._inner = inner
+        self._stacking = stacking
+        self._last: dict[str, tuple[str, torch.Tensor]] = {}  # the stack being read, of each kind
+
+    def describe(self, name: str) -> tuple[tuple[int, ...], str] | None:
+        if (place := self._place(name)) is None:
+            return self._inner.describe(name)
+        match, _, ((count, *shape), dtype) = place
+        if match["kind"] == "weight" and self._stacking.inputs_first:
+            shape.reverse()
+        rows = shape[0] if match["part"] == "down" else shape[0] // 2
+        return ((rows, *shape[1:]), dtype) if int(match["expert"]) < count else None
+
+    def read(self, name: str) -> torch.Tensor:
+        if (place := self._place(name)) is None:
+            return self._inner.read(name)
+        match, stack, _ = place
+        tensor = self._stack(match["kind"], stack)[int(match["expert"])]
+        if match["kind"] == "weight" and self._stacking.inputs_first:
+            tensor = tensor.T
+        if match["part"] != "down":
+            half = int(match["part"] == "up")
+            tensor = tensor[half::2] if self._stacking.interleaved else tensor.chunk(2)[half]
+        return tensor.clone(memory_format=torch.contiguous_format)
+
+    def _stack(self, kind: str, stack: str) -> torch.Tensor:
+        if self._last.get(kind, ("",))[0] != stack:
+            self._last[kind] = stack, self._inner.read(stack)
+        return self._last[kind][1]
+
+    def _place(self, name: str) -> tuple[re.Match[str], str, tuple[tuple[int, ...], str]] | None:
+        match = _EXPERT.fullmatch(name)
+        if match is None or match["kind"] not in _SUFFIXES or name in self._inner:
+            return None
+        stack = f"{match['layer']}.{'down' if match['part'] == 'down' else 'gate_up'}_proj{_SUFFIXES[match['kind']]}"
+        found = self._inner.describe(stack)
+        return (match, stack, found) if found and len(found[0]) > 1 else None

@@ -1,0 +1,113 @@
+"""DeepSeek-V2 and V3, and Kimi-K2, which is V3 at other sizes: latent attention, and routed plus shared experts."""
+
+from typing import Literal, cast
+
+import torch
+from pydantic import NonNegativeInt, PositiveInt
+
+from fuseplane import ops
+from fuseplane.backend import HeadWeight
+from fuseplane.compiler.graph import Value
+from fuseplane.models.decoder import DecoderConfig, decoder, gated_mlp
+from fuseplane.models.rope import RopeTable
+from fuseplane.models.scope import Scope
+
+_LATENT_EPS = 1e-6  # the two latent norms do not follow rms_norm_eps
+
+
+class DeepseekV2Config(DecoderConfig):
+    q_lora_rank: PositiveInt | None = 1536
+    kv_lora_rank: PositiveInt
+    qk_nope_head_dim: PositiveInt
+    qk_rope_head_dim: PositiveInt
+    v_head_dim: PositiveInt
+    rope_interleave: bool = True
+    attention_bias: bool = False
+    mlp_bias: bool = False
+    first_k_dense_replace: NonNegativeInt = 0
+    moe_intermediate_size: PositiveInt
+    n_routed_experts: PositiveInt
+    n_shared_experts: NonNegativeInt | None = 2
+    num_experts_per_tok: PositiveInt
+    n_group: PositiveInt | None = None
+    topk_group: PositiveInt | None = None
+    topk_method: Literal["greedy", "group_limited_greedy", "noaux_tc"] = "greedy"
+    routed_scaling_factor: float = 1.0
+
+    @property
+    def head_size(self) -> int:
+        return self.qk_rope_head_dim
+
+    @property
+    def routing(self) -> ops.Routing:
+        groups = (1, 1) if self.topk_method == "greedy" else (self.n_group or 1, self.topk_group or 1)
+        return ops.Routing(self.num_experts_per_tok, "softmax", False, self.routed_scaling_factor, *groups)
+
+    @property
+    def attention_scale(self) -> float:
+        rope = self.rope_parameters
+        gain = rope.yarn_gain(rope.mscale_all_dim) if rope.rope_type != "default" and rope.mscale_all_dim else 1.0
+        return float(gain**2 * (self.qk_nope_head_dim + self.qk_rope_head_dim) ** -0.5)
+
+
+class DeepseekV3Config(DeepseekV2Config):
+    max_position_embeddings: PositiveInt = 4096
+    first_k_dense_replace: NonNegativeInt = 3
+    n_shared_experts: NonNegativeInt | None = 1
+    routed_scaling_factor: float = 2.5
+    norm_topk_prob: bool = True
+
+    @property
+    def routing(self) -> ops.Routing:
+        groups = (self.n_group or 1, self.topk_group or 1)
+        return ops.Routing(
+            self.num_experts_per_tok, "sigmoid", self.norm_topk_prob, self.routed_scaling_factor, *groups, 2
+        )
+
+
+def attention(x: Value, scope: Scope, config: DeepseekV2Config, index: int) -> Value:
+    """Attention runs on the latents: the keys' expansion moves onto the queries, and the values' after the mixing."""
+    heads, rank, bias = config.num_attention_heads, config.kv_lora_rank, config.attention_bias
+    plain_size, rope_size = config.qk_nope_head_dim, config.qk_rope_head_dim
+    q_width = heads * (plain_size + rope_size)
+    if config.q_lora_rank:
+        down = scope.linear(x, q_a_proj=config.q_lora_rank, kv_a_proj_with_mqa=rank + rope_size, bias=bias)
+        q_latent, latent, key_rope = ops.split(down, (config.q_lora_rank, rank, rope_size))
+        query = scope.linear(scope.rms_norm(q_latent, "q_a_layernorm", _LATENT_EPS), q_b_proj=q_width)
+    else:
+        latent, key_rope = ops.split(scope.linear(x, kv_a_proj_with_mqa=rank + rope_size, bias=bias), (rank, rope_size))
+        query = scope.linear(x, q_proj=q_width)
+    latent = scope.rms_norm(latent, "kv_a_layernorm", _LATENT_EPS)
+
+    expansion = scope.weight("kv_b_proj", heads * (plain_size + config.v_head_dim), rank)
+    query_plain, query_rope = ops.split_heads(query, (plain_size, rope_size))
+    query_latent = ops.head_linear(query_plain, HeadWeight(expansion, heads, 0, plain_size, transposed=True))
+    table = RopeTable(config.rope_parameters, rope_size, scope.step.max_context)
+    query_rope, key_rope = ops.rotary_embedding(
+        query_rope, key_rope, scope.step.positions, table, rope_size, config.rope_interleave
+    )
+    query, key = ops.concat(query_latent, query_rope, heads), ops.concat(latent, key_rope)
+
+    layer = scope.cache_layer(query, key, key.width, config.attention_scale, latent_size=rank)
+    written = ops.write_kv(key, None, scope.step.cache, layer)
+    value_weight = HeadWeight(expansion, heads, plain_size, config.v_head_dim, transposed=False)
+    mixed = ops.latent_attention(query, written, scope.step.cache, layer, value_weight)
+    return scope.linear(mixed, o_proj=x.width, bias=bias)
+
+
+def mlp(x: Value, scope: Scope, config: DeepseekV2Config, index: int) -> Value:
+    if index < config.first_k_dense_replace:
+        return gated_mlp(x, scope, config.intermediate_size, config.mlp_bias)
+    count, width, routing = config.n_routed_experts, config.moe_intermediate_size, config.routing
+    correction = scope.parameter("gate.e_score_correction_bias", count, dtype=torch.float32)
+    choice = ops.route(scope.router(x, "gate", count), routing, correction if routing.scoring == "sigmoid" else None)
+    routed = scope.experts(x, choice, count, width)
+    if not config.n_shared_experts:
+        return routed
+    return cast(
+        Value, routed + gated_mlp(x, scope / "shared_experts", width * config.n_shared_experts, config.mlp_bias)
+    )
+
+
+def forward(scope: Scope, config: DeepseekV2Config) -> Value:
+    return decoder(scope, config, attention, mlp)

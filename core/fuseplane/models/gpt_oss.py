@@ -1,0 +1,51 @@
+"""GPT-OSS: attention sinks, a sliding window on every other layer, and experts with a clamped gate."""
+
+from typing import ClassVar
+
+from pydantic import PositiveFloat, PositiveInt
+
+from fuseplane import ops
+from fuseplane.compiler.graph import Value
+from fuseplane.loading.stacked import Stacking
+from fuseplane.models.decoder import WindowedConfig, decoder, project_qkv, rotate
+from fuseplane.models.scope import Scope
+
+STACKING = Stacking(inputs_first=True, interleaved=True)
+
+
+class GptOssConfig(WindowedConfig):
+    default_rope_theta: ClassVar[float] = 150000.0
+    norm_rounds_first: ClassVar[bool] = False
+
+    head_dim: PositiveInt | None = 64
+    max_position_embeddings: PositiveInt = 131072
+    rms_norm_eps: PositiveFloat = 1e-5
+    sliding_window: PositiveInt | None = 128
+    attention_bias: bool = True
+    num_local_experts: PositiveInt
+    num_experts_per_tok: PositiveInt
+    swiglu_alpha: float = 1.702
+    swiglu_limit: PositiveFloat = 7.0
+
+    def slides_by_default(self, index: int) -> bool:
+        return index % 2 == 0
+
+
+def attention(x: Value, scope: Scope, config: GptOssConfig, index: int) -> Value:
+    query, key, value = project_qkv(x, scope, config, bias=config.attention_bias)
+    query, key = rotate(query, key, scope, config)
+    sinks = scope.parameter("sinks", config.num_attention_heads)
+    mixed = scope.attention(query, key, value, config.head_size, config.window(index), sinks)
+    return scope.linear(mixed, o_proj=x.width, bias=config.attention_bias)
+
+
+def mlp(x: Value, scope: Scope, config: GptOssConfig, index: int) -> Value:
+    count, gate = config.num_local_experts, ops.ClampedGate(config.swiglu_alpha, config.swiglu_limit)
+    choice = ops.route(
+        scope.router(x, "router", count, bias=True), ops.Routing(config.num_experts_per_tok, normalize=True)
+    )
+    return scope.experts(x, choice, count, config.intermediate_size, bias=True, gate=gate)
+
+
+def forward(scope: Scope, config: GptOssConfig) -> Value:
+    return decoder(scope, config, attention, mlp)

@@ -1,0 +1,33 @@
+"""Qwen2: biases on Q, K and V, and a sliding window on the later layers."""
+
+from pydantic import NonNegativeInt, PositiveInt
+
+from fuseplane.compiler.graph import Value
+from fuseplane.models.decoder import WindowedConfig, decoder, gated_mlp, project_qkv, rotate
+from fuseplane.models.scope import Scope
+
+
+class Qwen2Config(WindowedConfig):
+    max_position_embeddings: PositiveInt = 32768
+    use_sliding_window: bool = False
+    max_window_layers: NonNegativeInt = 28
+
+    def slides_by_default(self, index: int) -> bool:
+        return index >= self.max_window_layers
+
+    def window(self, index: int) -> int | None:
+        return super().window(index) if self.use_sliding_window else None
+
+
+def attention(x: Value, scope: Scope, config: Qwen2Config, index: int) -> Value:
+    query, key, value = project_qkv(x, scope, config, bias=True)
+    query, key = rotate(query, key, scope, config)
+    return scope.linear(scope.attention(query, key, value, config.head_size, config.window(index)), o_proj=x.width)
+
+
+def mlp(x: Value, scope: Scope, config: Qwen2Config, index: int) -> Value:
+    return gated_mlp(x, scope, config.intermediate_size)
+
+
+def forward(scope: Scope, config: Qwen2Config) -> Value:
+    return decoder(scope, config, attention, mlp)
