@@ -53,9 +53,10 @@ class Limits:
         for line in _read(self.root / "proc/self/cgroup").splitlines():
             _, controllers, path = line.split(":", 2)
             if not controllers or controller in controllers.split(","):
-                mount = self.root / "sys/fs/cgroup" / (controller if controllers else "")
                 own = Path(path.lstrip("/"))
-                yield from (mount / folder for folder in (own, *own.parents))
+                # Version 1 mounts "cpu,cpuacct" under that name, or under each controller's, or both.
+                for mount in {controllers, controller} if controllers else {""}:
+                    yield from (self.root / "sys/fs/cgroup" / mount / folder for folder in (own, *own.parents))
 
 
 def _read(path: Path) -> str:

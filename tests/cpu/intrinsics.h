@@ -1,0 +1,95 @@
+// The x86 intrinsics that csrc/vector.h uses, in plain C++, so that any machine can run any set's kernels.
+//
+// Each follows the instruction's documented arithmetic to the bit. Where the real instructions exist,
+// test_instruction_sets.py holds the two to the same results.
+#pragma once
+
+#include <cmath>
+#include <cstdint>
+#include <cstring>
+
+// Out of line: unrolled into every tile, these loops would take minutes to compile.
+#define EMULATED inline __attribute__((noinline))
+
+typedef float __m256 __attribute__((vector_size(32)));
+typedef float __m512 __attribute__((vector_size(64)));
+typedef long long __m128i __attribute__((vector_size(16)));
+typedef long long __m256i __attribute__((vector_size(32)));
+typedef long long __m512i __attribute__((vector_size(64)));
+typedef short __m256bh __attribute__((vector_size(32)));
+typedef short __m512bh __attribute__((vector_size(64)));
+
+constexpr int _MM_FROUND_TO_NEAREST_INT = 0;
+
+namespace emulated {
+
+// Lane `index` of a vector that is read as values of type T.
+template <class T, class Vector>
+inline T lane(const Vector& vector, int index) {
+  T value;
+  std::memcpy(&value, reinterpret_cast<const char*>(&vector) + index * sizeof(T), sizeof(T));
+  return value;
+}
+
+// The vector whose lanes are `make(0)`, `make(1)` and so on.
+template <class Vector, class Make>
+inline Vector lanes(Make make) {
+  decltype(make(0)) values[sizeof(Vector) / sizeof(make(0))];
+  for (unsigned index = 0; index < sizeof values / sizeof *values; index++) values[index] = make(index);
+  return lane<Vector>(values, 0);
+}
+
+inline float from_float16(uint16_t bits) {
+  const int exponent = bits >> 10 & 31, fraction = bits & 1023;
+  const float magnitude = exponent == 31 ? (fraction ? NAN : INFINITY)
+                          : exponent     ? std::ldexp(float(1024 + fraction), exponent - 25)
+                                         : std::ldexp(float(fraction), -24);
+  return bits >> 15 ? -magnitude : magnitude;
+}
+
+inline uint16_t to_float16(float value) {
+  const int sign = std::signbit(value) << 15;
+  const float magnitude = std::fabs(value);
+  if (std::isnan(value)) return sign | 0x7e00;
+  if (magnitude >= 65520.f) return sign | 0x7c00;
+  const int exponent = magnitude < 0x1p-14f ? -14 : std::ilogb(magnitude);
+  return sign | (((exponent + 14) << 10) + int(std::nearbyint(std::ldexp(magnitude, 10 - exponent))));
+}
+
+// The bfloat16 instructions read and write subnormals as zero.
+inline float flushed(float value) { return std::fabs(value) < 0x1p-126f ? std::copysign(0.f, value) : value; }
+inline float from_bfloat16(uint16_t bits) { return flushed(lane<float>(uint32_t(bits) << 16, 0)); }
+
+inline uint16_t to_bfloat16(float value) {
+  const uint32_t bits = lane<uint32_t>(flushed(value), 0), kept = bits >> 16, dropped = bits & 0xffff;
+  return std::isnan(value) ? kept | 0x40 : kept + (dropped > 0x8000 || (dropped == 0x8000 && kept & 1));
+}
+
+}  // namespace emulated
+
+// Defines an intrinsic by the value of its result's lane `i`.
+#define INTRINSIC(Result, name, parameters, ...)                \
+  EMULATED Result name parameters {                             \
+    using namespace emulated;                                   \
+    return lanes<Result>([&](int i) { return (__VA_ARGS__); }); \
+  }
+
+INTRINSIC(__m256, _mm256_fmadd_ps, (__m256 a, __m256 b, __m256 c), std::fma(a[i], b[i], c[i]))
+INTRINSIC(__m256i, _mm256_cvtepu16_epi32, (__m128i a), uint32_t(lane<uint16_t>(a, i)))
+INTRINSIC(__m256, _mm256_cvtph_ps, (__m128i a), emulated::from_float16(lane<uint16_t>(a, i)))
+INTRINSIC(__m128i, _mm256_cvtps_ph, (__m256 a, int), emulated::to_float16(a[i]))
+
+INTRINSIC(__m512, _mm512_fmadd_ps, (__m512 a, __m512 b, __m512 c), std::fma(a[i], b[i], c[i]))
+INTRINSIC(__m512i, _mm512_cvtepu16_epi32, (__m256i a), uint32_t(lane<uint16_t>(a, i)))
+INTRINSIC(__m512, _mm512_cvtph_ps, (__m256i a), emulated::from_float16(lane<uint16_t>(a, i)))
+INTRINSIC(__m256i, _mm512_cvtps_ph, (__m512 a, int), emulated::to_float16(a[i]))
+
+INTRINSIC(__m256bh, _mm512_cvtneps_pbh, (__m512 a), emulated::to_bfloat16(a[i]))
+
+EMULATED __m512 _mm512_dpbf16_ps(__m512 sum, __m512bh a, __m512bh b) {
+  // The upper pair of each lane is added first.
+  for (int i = 31; i >= 0; i--)
+    sum[i / 2] = emulated::flushed(
+        std::fma(emulated::from_bfloat16(a[i]), emulated::from_bfloat16(b[i]), emulated::flushed(sum[i / 2])));
+  return sum;
+}

@@ -1,0 +1,102 @@
+"""Running the CPU backend's kernels one at a time, on any instruction set, real or emulated."""
+
+import hashlib
+import importlib
+import inspect
+from contextlib import contextmanager
+from pathlib import Path
+from unittest.mock import patch
+
+import torch
+
+from fuseplane.backend import TOKENS, Parameter, Site, TensorSpec
+from fuseplane.plugins import Plugins
+from fuseplane_cpu import build, library
+
+SHIM = Path(__file__).parents[1] / "cpu" / "intrinsics.h"
+_ROUNDING_STEP = {torch.float32: 2**-17, torch.float16: 2**-10, torch.bfloat16: 2**-7}  # float32's covers long sums
+_PARAMETERS = {"weight", "norm_weight", "cos_sin", "sinks"}  # tensor arguments that are not activations
+
+
+@contextmanager
+def emulating(isa, cache):
+    """Inside, the backend takes `isa` to run here, and loads a build on the shim. `cache` keeps the builds."""
+    digest = hashlib.sha256(build.source_digest().encode() + SHIM.read_bytes() + Path(build.__file__).read_bytes())
+    target = cache.mkdir(f"emulated-{digest.hexdigest()[:16]}") / build.library_name(isa)
+    if not target.exists():
+        build.compile_library(isa, target.with_suffix(".part"), [f'-DINTRINSICS_HEADER="{SHIM}"', "-Wno-psabi", "-O1"])
+        target.with_suffix(".part").rename(target)
+    probe = importlib.import_module("fuseplane_cpu.probe")
+    with patch.object(library, "FOLDER", target.parent), patch.object(probe, "runnable_isas", lambda: [isa]):
+        yield
+
+
+class Kernels:
+    """The backend's kernels for one instruction set, found through its hooks."""
+
+    def __init__(self, isa, num_threads=None):
+        self._plugins = Plugins()
+        self.device = self._plugins.choose_device("cpu", {"cpu": {"isa": isa, "num_threads": num_threads}})
+        assert self.device.architecture == isa
+        self.runtime = self._plugins.first("fuseplane_runtime", self.device)
+        self._packed = {}
+        self._attention_backend = "reference"
+
+    def pack(self, spec, parts):
+        kernel = self._best("fuseplane_linear_kernels", spec)
+        packed = kernel.pack(spec, parts, self.runtime)
+        self._packed[packed] = (spec, kernel.name)
+        return packed
+
+    def cache(self, spec):
+        backend = self._best("fuseplane_attention_backends", spec)
+        self._attention_backend = backend.name
+        return backend.load(spec, self.runtime)
+
+    def run(self, op, **given):
+        """Call `op` on its native kernel, which must accept the site."""
+        bound = inspect.signature(op.reference).bind(**given)
+        bound.apply_defaults()
+        args = dict(bound.arguments)
+        described = {name: self._describe(name, arg) for name, arg in args.items()}
+        specs = op.shape(**described)
+        site = Site(
+            op=op.name,
+            args=described,
+            outputs=specs if isinstance(specs, tuple) else (specs,),
+            layer=None,
+            device=self.device,
+            attention_backend=self._attention_backend,
+            linear_kernel=next((name for spec, name in self._packed.values() if spec in described.values()), None),
+        )
+        results = self._best("fuseplane_kernels", site, op=op.name).load(site, self.runtime)(**args)
+        return results[0] if isinstance(results, tuple) and len(results) == 1 else results
+
+    def _describe(self, name, arg):
+        if not isinstance(arg, torch.Tensor):
+            return next((spec for packed, (spec, _) in self._packed.items() if packed is arg), arg)
+        if name in _PARAMETERS:
+            return Parameter(name, tuple(arg.shape), arg.dtype)
+        return TensorSpec("logit_rows" if name == "rows" else TOKENS, tuple(arg.shape[1:]), arg.dtype)
+
+    def _best(self, hook, subject, op=None):
+        candidates = [one for one in self._plugins.collect(hook, self.device) if getattr(one, "op", None) == op]
+        reasons = [one.declines(subject) for one in candidates]
+        assert None in reasons, f"every native kernel declines: {reasons}"
+        return max((one for one in candidates if one.declines(subject) is None), key=lambda one: one.priority)
+
+
+def activations(rows, width, dtype, scale=1.0):
+    """Random rows with NaN on both sides, so that a kernel which reads past one, or ignores the stride, is caught."""
+    padded = torch.full((rows, width + 6), torch.nan, dtype=dtype)
+    padded[:, 3:-3] = torch.randn(rows, width) * scale
+    return padded[:, 3:-3]
+
+
+def assert_rounding_apart(actual, expected, dtype=None):
+    """Each value is within a few rounding steps of `dtype`, at the size of the values, and on average within one."""
+    assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
+    if expected.numel():
+        step, size = _ROUNDING_STEP[dtype or expected.dtype], float(expected.float().square().mean().sqrt())
+        torch.testing.assert_close(actual.float(), expected.float(), rtol=2 * step, atol=3 * step * size)
+        assert (actual.float() - expected.float()).abs().mean() <= step * size / 2
