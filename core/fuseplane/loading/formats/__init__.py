@@ -3,13 +3,49 @@
 from collections.abc import Mapping
 from typing import Any
 
+from pydantic import ValidationError
+
 from fuseplane.backend import CheckpointFormat
+from fuseplane.config.base import describe
 from fuseplane.errors import CheckpointError
 from fuseplane.loading.files import ModelFiles
+from fuseplane.loading.formats.awq import AwqFormat
+from fuseplane.loading.formats.base import ConfiguredFormat
+from fuseplane.loading.formats.compressed_tensors import CompressedTensorsFormat
+from fuseplane.loading.formats.fp8 import Fp8Format
+from fuseplane.loading.formats.gptq import GptqFormat
+from fuseplane.loading.formats.modelopt import ModelOptFormat
+from fuseplane.loading.formats.mxfp4 import Mxfp4Format
+
+FORMATS: tuple[type[ConfiguredFormat], ...] = (
+    AwqFormat,
+    CompressedTensorsFormat,
+    Fp8Format,
+    GptqFormat,
+    ModelOptFormat,
+    Mxfp4Format,
+)
 
 
 def find_format(files: ModelFiles, config: Mapping[str, Any]) -> CheckpointFormat | None:
     """None for a checkpoint that is not quantised."""
-    if config.get("quantization_config"):
-        raise CheckpointError(f"{files.name} is quantised, which this version cannot load; use its 16-bit checkpoint")
-    return None
+    source, values = "quantization_config", config.get("quantization_config") or config.get("compression_config")
+    if not values:
+        source, separate = "hf_quant_config.json", files.read_json("hf_quant_config.json")
+        if separate is None:
+            return None
+        values = separate if "quantization" in separate else {"quantization": separate}
+    where = f"in {files.name}'s {source}"
+    if not isinstance(values, Mapping):
+        raise CheckpointError(f"{where}, {values!r:.60} is not a JSON object; repair or replace it")
+    method = values.get("quant_method") or ("modelopt" if values.keys() & {"quantization", "quant_algo"} else None)
+    reader = next((one for one in FORMATS if str(method).lower() in one.names), None)
+    if reader is None:
+        known = ", ".join(one.names[0] for one in FORMATS)
+        raise CheckpointError(f"{where}, quant_method={method!r} is not supported; choose a checkpoint in {known}")
+    try:
+        return reader(values)
+    except ValidationError as error:
+        raise CheckpointError(f"{where}, {describe(error, reader.config_type)}") from None
+    except CheckpointError as error:
+        raise CheckpointError(f"{where}, {error}") from None

@@ -1,0 +1,98 @@
+"""`modelopt`: FP8 and NVFP4 from Model Optimizer, described in `quantization_config` or in hf_quant_config.json."""
+
+import fnmatch
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any, Literal
+
+from pydantic import Field, PositiveInt
+
+from fuseplane.backend import LinearTensors, Projection, QuantScheme, TensorStore, WeightScheme
+from fuseplane.backend.quantization import NVFP4_ACTIVATIONS
+from fuseplane.errors import CheckpointError
+from fuseplane.loading.formats import tensors
+from fuseplane.loading.formats.base import ConfiguredFormat, FormatConfig, Unsupported, fitted
+from fuseplane.loading.formats.names import ModuleTree, is_plain, unmerged
+
+_NVFP4 = WeightScheme("nvfp4", 16, scale_dtype="bfloat16")
+_SCHEMES = {
+    "FP8": WeightScheme("fp8", scale_rows=None, activations=QuantScheme("fp8", "static")),
+    "FP8_PER_CHANNEL_PER_TOKEN": WeightScheme("fp8", activations=QuantScheme("fp8", "token")),
+    "FP8_PB_WO": WeightScheme("fp8", 128, 128),
+    "NVFP4": replace(_NVFP4, activations=NVFP4_ACTIVATIONS),
+    "W4A16_NVFP4": _NVFP4,
+}
+
+
+class Algorithm(FormatConfig):
+    quant_algo: str | None = None  # None where only the cache is quantised
+    group_size: PositiveInt | None = None
+    pre_quant_scale: Unsupported = None
+
+    def scheme(self) -> WeightScheme | None:
+        if self.quant_algo is None:
+            return None
+        if (scheme := _SCHEMES.get(self.quant_algo.upper())) is None:
+            raise CheckpointError(f"quant_algo={self.quant_algo} is not supported; choose from {', '.join(_SCHEMES)}")
+        if scheme.group_size and self.group_size not in (None, scheme.group_size):
+            raise CheckpointError(
+                f"group_size={self.group_size} is not supported for {self.quant_algo}; choose {scheme.group_size}"
+            )
+        return scheme
+
+
+class CacheScheme(FormatConfig):
+    num_bits: Literal[8]
+    type: Literal["float"]
+
+
+class ModelOptConfig(Algorithm):
+    exclude_modules: tuple[str, ...] = ()
+    ignore: tuple[str, ...] = ()
+    quantized_layers: dict[str, Algorithm] = Field(default_factory=dict)
+    kv_cache_quant_algo: Literal["FP8"] | None = None
+    kv_cache_scheme: CacheScheme | None = None
+
+
+class ModelOptFormat(ConfiguredFormat):
+    names = ("modelopt", "modelopt_fp4", "modelopt_mixed")
+    config_type = ModelOptConfig
+
+    def __init__(self, values: Mapping[str, Any]) -> None:
+        config = ModelOptConfig.model_validate(values.get("quantization", values))
+        self._scheme = None if config.quant_algo == "MIXED_PRECISION" else config.scheme()
+        self._layers = {part: one.scheme() for name, one in config.quantized_layers.items() for part in unmerged(name)}
+        if not (self._scheme or self._layers or config.kv_cache_quant_algo or config.kv_cache_scheme):
+            raise CheckpointError("neither quant_algo nor quantized_layers names a scheme; export the model again")
+        ignored = config.exclude_modules + config.ignore
+        wildcards = [fnmatch.translate(entry) for entry in ignored if not is_plain(entry)]
+        self._ignored = ModuleTree(filter(is_plain, ignored), wildcards)
+
+    def scheme(self, projection: Projection) -> WeightScheme | None:
+        if projection.role == "embedding" or projection.name in self._ignored:
+            return None
+        scheme = self._layers.get(projection.name, self._scheme)
+        if projection.role == "expert" and scheme is None:
+            scheme = self._layers.get(projection.name.rsplit(".", 2)[0])  # a layer's experts, named as one
+        return fitted(scheme, projection) if scheme and scheme.element == "nvfp4" else scheme
+
+    def check(self, store: TensorStore, projection: Projection, scheme: WeightScheme) -> None:
+        name = projection.name
+        if f"{name}.pre_quant_scale" in store:
+            raise CheckpointError(f"{name}.pre_quant_scale in {store.name} is not supported; export without smoothing")
+        if scheme.element == "nvfp4":
+            tensors.check_nvfp4(store, projection, "weight", "weight_scale_2")
+        else:
+            store.check(f"{name}.weight", (projection.width, projection.in_features), dtypes=("F8_E4M3",))
+            store.check(f"{name}.weight_scale", *tensors.scale_shapes(projection, scheme))
+        if tensors.has_input_scale(scheme):
+            store.check(f"{name}.input_scale", *tensors.SCALAR_SHAPES)
+
+    def read(self, store: TensorStore, projection: Projection, scheme: WeightScheme) -> LinearTensors:
+        name = projection.name
+        input_scale = tensors.read_scalar(store, f"{name}.input_scale") if tensors.has_input_scale(scheme) else None
+        if scheme.element == "nvfp4":
+            global_scale = tensors.read_scalar(store, f"{name}.weight_scale_2")
+            return tensors.read_nvfp4(store, projection, "weight", global_scale, input_scale)
+        scales = tensors.per_row(tensors.read_finite(store, f"{name}.weight_scale").float(), projection, scheme)
+        return LinearTensors(store.read(f"{name}.weight"), scales=scales, input_scale=input_scale)

@@ -1,0 +1,121 @@
+"""Steps from stored tensors to the common layout."""
+
+import torch
+from torch import Tensor
+
+from fuseplane.backend import LinearTensors, Projection, TensorStore, WeightScheme
+from fuseplane.errors import CheckpointError
+from fuseplane.ops.quantization import pack_nibbles, unpack_nibbles
+
+SCALAR_SHAPES = ((), (1,), (1, 1))
+
+
+def damaged(store: TensorStore, name: str, problem: str) -> CheckpointError:
+    return CheckpointError(f"{name} in {store.name} {problem}; check its quantization_config, or quantise it again")
+
+
+def read_finite(store: TensorStore, name: str) -> Tensor:
+    values = store.read(name)
+    if not values.float().isfinite().all():
+        raise damaged(store, name, "holds a scale that is not finite")
+    return values
+
+
+def read_scalar(store: TensorStore, name: str) -> float:
+    """A scale that something is divided by."""
+    value = float(read_finite(store, name))
+    if value <= 0:
+        raise damaged(store, name, f"is {value}, not a positive scale")
+    return value
+
+
+def read_half_scales(store: TensorStore, name: str) -> Tensor:
+    """[groups, width] as stored, to [width, groups]. Some writers store bfloat16, which float16 holds too."""
+    stored = read_finite(store, name).float()
+    scales = stored.half().float()
+    if (scales - stored).abs().max() > 2**-25:  # half of float16's smallest step
+        raise damaged(store, name, "holds scales that are not float16 values")
+    return scales.T.contiguous()
+
+
+def scale_grid(projection: Projection, scheme: WeightScheme) -> tuple[int, int]:
+    """How many scales there are, down the outputs and across the inputs."""
+    return -(-projection.width // (scheme.scale_rows or projection.width)), scheme.num_groups(projection.in_features)
+
+
+def scale_shapes(projection: Projection, scheme: WeightScheme) -> tuple[tuple[int, ...], ...]:
+    """Writers differ in the dimensions of 1 that they keep."""
+    rows, groups = scale_grid(projection, scheme)
+    if scheme.scale_rows is None:
+        return SCALAR_SHAPES
+    return ((rows, groups), (rows, 1, groups, 1), *([(rows,)] if groups == 1 else []))
+
+
+def per_row(values: Tensor, projection: Projection, scheme: WeightScheme) -> Tensor:
+    """Scales or zeros in any of `scale_shapes`, as [width, groups]."""
+    grid = values.reshape(scale_grid(projection, scheme))
+    if scheme.scale_rows == 1:
+        return grid
+    return grid.repeat_interleave(scheme.scale_rows or projection.width, 0)[: projection.width]
+
+
+def unpack_words(words: Tensor, bits: int) -> Tensor:
+    """Each int32 along the last dimension becomes its unsigned codes, the lowest bits first."""
+    octets = words.contiguous().flatten().view(torch.uint8).view(len(words), -1)
+    return unpack_nibbles(octets) if bits == 4 else octets
+
+
+def from_words(words: Tensor, bits: int, in_features: int, order: Tensor | None) -> Tensor:
+    """`LinearTensors.weight`, from unsigned codes that are packed along the inputs."""
+    octets = unpack_words(words, 8)[:, : in_features * bits // 8].contiguous()
+    if bits == 8:
+        return ((octets if order is None else octets[:, order]) ^ 128).view(torch.int8)
+    return octets if order is None else pack_nibbles(unpack_nibbles(octets)[:, order])
+
+
+def from_unsigned(zeros: Tensor, bits: int) -> Tensor:
+    """`LinearTensors.zeros`, to go with `from_words`."""
+    return (zeros.to(torch.int16) - (128 if bits == 8 else 0)).contiguous()
+
+
+def read_order(store: TensorStore, name: str, projection: Projection, scheme: WeightScheme) -> Tensor | None:
+    """`LinearTensors.order`, from a tensor that gives each input's group."""
+    if name not in store:
+        return None
+    groups = store.read(name).long()
+    in_turn = torch.arange(projection.in_features) // (scheme.group_size or projection.in_features)
+    if not scheme.act_order:
+        if not (groups.equal(in_turn) or (groups == -1).all()):  # -1 is a writer's "not set"
+            raise damaged(store, name, "reorders the inputs, though the configuration has no act-order")
+        return None
+    in_order, order = groups.sort(stable=True)
+    if not in_order.equal(in_turn):
+        raise damaged(store, name, f"does not make groups of {scheme.group_size} inputs")
+    return order.int()
+
+
+def check_order(store: TensorStore, name: str, projection: Projection, scheme: WeightScheme) -> None:
+    if scheme.act_order or name in store:
+        store.check(name, (projection.in_features,), dtypes=("I32", "I64"))
+
+
+def has_input_scale(scheme: WeightScheme) -> bool:
+    return scheme.activations is not None and scheme.activations.has_static_scale
+
+
+def check_nvfp4(store: TensorStore, projection: Projection, codes: str, global_scale: str) -> None:
+    name, width, in_features = projection.name, projection.width, projection.in_features
+    store.check(f"{name}.{codes}", (width, in_features // 2), dtypes=("U8",))
+    store.check(f"{name}.weight_scale", (width, in_features // 16), dtypes=("F8_E4M3",))
+    store.check(f"{name}.{global_scale}", *SCALAR_SHAPES)
+
+
+def read_nvfp4(
+    store: TensorStore, projection: Projection, codes: str, global_scale: float, input_scale: float | None
+) -> LinearTensors:
+    return LinearTensors(
+        store.read(f"{projection.name}.{codes}"),
+        scales=read_finite(store, f"{projection.name}.weight_scale"),
+        global_scale=global_scale,
+        input_scale=input_scale,
+    )
