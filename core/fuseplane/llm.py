@@ -4,8 +4,7 @@ import gc
 import os
 import threading
 import time
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
 from tqdm.auto import tqdm
@@ -20,7 +19,7 @@ from fuseplane.inputs import Prompt
 from fuseplane.log import configure_logging
 from fuseplane.outputs import BeamSearchOutput, RequestOutput
 from fuseplane.sampling_params import BeamSearchParams, SamplingParams
-from fuseplane.text.chat import Message
+from fuseplane.text.chat import Message, is_batch
 from fuseplane.text.tokenizer import Tokenizer
 
 Params = SamplingParams | Sequence[SamplingParams] | None
@@ -32,7 +31,8 @@ class LLM:
     def __init__(self, model: str | os.PathLike[str], **settings: Any) -> None:
         configure_logging()
         # vLLM's scripts pass None to mean the default.
-        given = {name: value for name, value in settings.items() if value is not None}
+        known = EngineSettings.model_fields
+        given = {name: value for name, value in settings.items() if value is not None or name not in known}
         self._engine: Engine | None = Engine(EngineSettings(model=model, **given))
         self._lock = threading.Lock()
         self._was_interrupted = False
@@ -48,13 +48,7 @@ class LLM:
     ) -> list[RequestOutput]:
         """One output for each prompt, in order. If any prompt is refused, none is started."""
         requests = self._make_requests(_listed(prompts), sampling_params)
-        with self._turn() as engine, _Progress(len(requests), use_tqdm) as progress:
-            for request in requests:
-                engine.add(request)
-            while engine.has_work:
-                for request in engine.step():
-                    if request.finished:
-                        progress.count(request)
+        self._take_turn(lambda engine: _run_requests(engine, requests, use_tqdm))
         return [request.output() for request in requests]
 
     def chat(
@@ -70,7 +64,6 @@ class LLM:
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> list[RequestOutput]:
         """One output for a conversation, or one for each of a list of conversations."""
-        is_batch = isinstance(messages, list | tuple) and bool(messages) and isinstance(messages[0], list | tuple)
         options = {
             "chat_template": chat_template,
             "add_generation_prompt": add_generation_prompt,
@@ -78,7 +71,7 @@ class LLM:
             "tools": tools,
             **(chat_template_kwargs or {}),
         }
-        conversations: Any = messages if is_batch else [messages]
+        conversations: Any = messages if is_batch(messages) else [messages]
         prompts = [self.engine.intake.chat_prompt(conversation, **options) for conversation in conversations]
         return self.generate(prompts, sampling_params, use_tqdm=use_tqdm)
 
@@ -88,15 +81,7 @@ class LLM:
         if not isinstance(params, BeamSearchParams):
             raise RequestError("beam_search takes a BeamSearchParams; import it from fuseplane")
         searches = [BeamSearch(self.engine, prompt, params) for prompt in _listed(prompts)]
-        with self._turn() as engine, tqdm(total=params.max_tokens, desc="Beam search", disable=not use_tqdm) as bar:
-            while active := [search for search in searches if not search.is_done]:
-                for search in active:
-                    search.submit()
-                while engine.has_work:
-                    engine.step()
-                for search in active:
-                    search.advance()
-                bar.update()
+        self._take_turn(lambda engine: _run_searches(engine, searches, params.max_tokens, use_tqdm))
         return [search.output() for search in searches]
 
     def get_tokenizer(self) -> Tokenizer:
@@ -109,8 +94,7 @@ class LLM:
         return self.engine.stats()
 
     def reset_prefix_cache(self) -> bool:
-        with self._turn() as engine:
-            engine.reset()
+        self._take_turn(Engine.reset)
         return True
 
     def close(self) -> None:
@@ -140,20 +124,44 @@ class LLM:
                 raise RequestError(f"prompt {index}: {error}" if len(prompts) > 1 else str(error)) from None
         return requests
 
-    @contextmanager
-    def _turn(self) -> Iterator[Engine]:
-        """Ctrl-C can land between any two lines, even in a clean-up, so the next call cleans up too."""
+    def _take_turn(self, work: Callable[[Engine], None]) -> None:
+        """Ctrl-C can land between any two lines, even in a clean-up, so the next call cleans up too.
+
+        This is no context manager, because one that is interrupted as it is entered or left would keep the lock.
+        """
         with self._lock:
             engine = self.engine
             if self._was_interrupted:
                 engine.reset()
             self._was_interrupted = True
             try:
-                yield engine
+                work(engine)
             except BaseException:
                 engine.reset()
                 raise
             self._was_interrupted = False
+
+
+def _run_requests(engine: Engine, requests: list[Request], use_tqdm: bool) -> None:
+    with _Progress(len(requests), use_tqdm) as progress:
+        for request in requests:
+            engine.add(request)
+        while engine.has_work:
+            for request in engine.step():
+                if request.finished:
+                    progress.count(request)
+
+
+def _run_searches(engine: Engine, searches: list[BeamSearch], max_tokens: int, use_tqdm: bool) -> None:
+    with tqdm(total=max_tokens, desc="Beam search", disable=not use_tqdm) as bar:
+        while active := [search for search in searches if not search.is_done]:
+            for search in active:
+                search.submit()
+            while engine.has_work:
+                engine.step()
+            for search in active:
+                search.advance()
+            bar.update()
 
 
 def _listed(prompts: Any) -> list[Prompt]:

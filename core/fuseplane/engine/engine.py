@@ -17,7 +17,9 @@ from fuseplane.engine.stats import EngineStats, StatsLog
 
 class Engine:
     def __init__(self, settings: EngineSettings) -> None:
-        started = start(settings)
+        # Buffers made in a caller's inference mode could never be written outside it.
+        with torch.inference_mode(False):
+            started = start(settings)
         self.settings = started.settings
         self.model = started.model
         self.tokenizer = started.tokenizer

@@ -92,10 +92,14 @@ class HubRepository(ModelFiles):
 
 
 def open_model(name: str, revision: str | None = None, download_dir: str | None = None) -> ModelFiles:
-    path = Path(name).expanduser()
-    if path.is_dir():
+    try:
+        path = Path(name).expanduser()
+        is_folder, exists = path.is_dir(), path.exists()
+    except (OSError, RuntimeError) as error:  # RuntimeError: ~ names no user
+        raise CheckpointError(f"{name:.200} cannot be opened ({brief(error):.60}); check the path") from None
+    if is_folder:
         return Folder(str(path))
-    if path.exists():
+    if exists:
         raise CheckpointError(f"{name} is a file; give the folder that holds config.json and the safetensors weights")
     if not _HUB_NAME.fullmatch(name):
         raise CheckpointError(f"the folder {name} does not exist; check the path, or give a hub name as owner/model")

@@ -24,8 +24,12 @@ class ChatTemplate:
         stored = override or (
             read_text(path) if (path := files.find("chat_template.jinja")) else config.get("chat_template")
         )
-        named = {one["name"]: one["template"] for one in stored} if isinstance(stored, list) else {"default": stored}
-        self._sources: dict[str, str | None] = named
+        named = stored if isinstance(stored, list) else [{"name": "default", "template": stored}]
+        self._sources: dict[str, str] = {
+            str(one.get("name")): one["template"]
+            for one in named
+            if isinstance(one, dict) and isinstance(one.get("template"), str)
+        }
 
     @property
     def exists(self) -> bool:
@@ -60,6 +64,11 @@ class ChatTemplate:
                 f"the chat template failed ({brief(error)}); change the messages or the template"
             ) from None
         return _cut_after(text, plain[-1]["content"] or "") if continue_final_message else text
+
+
+def is_batch(messages: Any) -> bool:
+    """Whether this is a list of conversations, and not one conversation."""
+    return isinstance(messages, list | tuple) and bool(messages) and isinstance(messages[0], list | tuple)
 
 
 def read_template(setting: str) -> str:

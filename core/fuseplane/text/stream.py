@@ -40,7 +40,9 @@ class TextStream:
         spell = self._tokenizer.token_bytes if self._has_begun else self._tokenizer.opening_bytes
         self._has_begun = True
         text = self._held + self._decoder.decode(spell(token_id))
-        found = [(start + len(stop), start, stop) for stop in self._stops if (start := text.find(stop)) >= 0]
+        # A stop string that lies wholly in the held text was completed while nothing could stop the output.
+        starts = {stop: text.find(stop, max(0, len(self._held) - len(stop) + 1)) for stop in self._stops}
+        found = [(start + len(stop), start, stop) for stop, start in starts.items() if start >= 0]
         if found and may_stop:
             end, start, stop = min(found)
             self._decoder.reset()

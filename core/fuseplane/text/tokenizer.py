@@ -9,7 +9,7 @@ from typing import Any
 
 from fuseplane.errors import CheckpointError, RequestError, brief
 from fuseplane.loading.files import ModelFiles
-from fuseplane.text.chat import ChatTemplate
+from fuseplane.text.chat import ChatTemplate, is_batch
 
 # Byte-level vocabularies spell a printable byte as itself, and the others, in order, as the characters from U+0100.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
@@ -68,16 +68,22 @@ class Tokenizer(ABC):
         return {name: text for name, text in contents.items() if name.endswith("_token") and isinstance(text, str)}
 
     @property
+    def eos_token(self) -> str | None:
+        return self.special_tokens.get("eos_token")
+
+    @property
     def eos_token_id(self) -> int | None:
-        ids = self._encode(self.special_tokens.get("eos_token", ""), add_special_tokens=False)
+        ids = self._encode(self.eos_token or "", add_special_tokens=False)
         return ids[0] if len(ids) == 1 else None
 
     @cached_property
     def chat_template(self) -> ChatTemplate:
         return ChatTemplate(self._files, self._config, self.special_tokens, self._template)
 
-    def apply_chat_template(self, conversation: Any, tokenize: bool = True, **options: Any) -> str | list[int]:
-        """As transformers' method of this name, for one conversation, giving a string or token ids."""
+    def apply_chat_template(self, conversation: Any, tokenize: bool = True, **options: Any) -> str | list[Any]:
+        """As transformers' method of this name: a string or token ids, or a list of them for several conversations."""
+        if is_batch(conversation):
+            return [self.apply_chat_template(one, tokenize, **options) for one in conversation]
         text = self.chat_template.render(conversation, **options)
         return self.encode(text, add_special_tokens=False) if tokenize else text
 
