@@ -7,6 +7,8 @@ pytest.register_assert_rewrite("support")
 from support.logits import load_reference  # noqa: E402
 from support.models import SMOLLM2, llama_config, save_model  # noqa: E402
 
+pytest_plugins = ["support.commands", "support.plugins"]
+
 
 def pytest_addoption(parser):
     parser.addoption("--full", action="store_true", help="also run the tests that are marked slow")

@@ -10,10 +10,10 @@ from fuseplane_cpu.linear import fused_linear
 from support.native import activations, assert_rounding_apart
 
 
-def weights(kernels, dtype, depth, widths, bias=False, embedding=False):
+def weights(kernels, dtype, depth, widths, bias=False, role="linear"):
     """One random weight, packed for the native kernel and for the reference."""
     names = tuple(f"part{index}" for index in range(len(widths)))
-    spec = LinearWeight(names, widths, depth, dtype, has_bias=bias, is_embedding=embedding)
+    spec = LinearWeight(names, widths, depth, dtype, has_bias=bias, role=role)
     parts = [
         LinearTensors(
             (torch.randn(width, depth) / depth**0.5).to(dtype), torch.randn(width).to(dtype) if bias else None
@@ -62,7 +62,7 @@ def test_fused_linear(kernels, dtype, folded):
 
 def test_embedding(kernels, dtype):
     for depth, count in [(1, 1), (33, 50), (64, 97)]:
-        native, reference = weights(kernels, dtype, depth, (count,), embedding=True)
+        native, reference = weights(kernels, dtype, depth, (count,), role="embedding")
         ids = torch.randperm(count, dtype=torch.int32).repeat(2)
         assert torch.equal(kernels.run(ops.embedding, ids=ids, weight=native), ops.embedding(ids, reference))
         assert torch.equal(ops.embedding(ids, native), ops.embedding(ids, reference))

@@ -1,0 +1,117 @@
+"""Which platform is chosen, and what `fuseplane backends` says about each."""
+
+import re
+
+import pytest
+
+from fuseplane.errors import PlatformError
+from support.logits import assert_logits_close, engine_logits, random_ids, transformers_logits
+
+IDS = random_ids(30)
+
+
+def platform(name, found=None, version="INTERFACE_VERSION", priority=10):
+    found = found or f"Device({name!r}, 'Made-up card', 'v1', 'cpu', 1 << 30)"
+    return f"""
+        @hookimpl
+        def fuseplane_platforms():
+            return [Platform({name!r}, lambda options: {found}, {version}, {priority}, aliases=("any_{name}",))]
+    """
+
+
+def verdicts(command, *flags):
+    lines = re.findall(r"^(\w+) +(chosen|skipped|broken) +(.+)$", command("backends", *flags).out, re.MULTILINE)
+    return {name: f"{outcome}: {reason}" for name, outcome, reason in lines}
+
+
+def chosen(llm):
+    return llm.engine.plan.selector.device.platform
+
+
+def test_the_cpu_is_found_by_its_entry_point(command, make_llm, monkeypatch):
+    assert command("backends").status == 0
+    assert verdicts(command, "--platform", "cpu")["cpu"].startswith("chosen")
+    monkeypatch.setattr("fuseplane.plugins.entry_points", lambda group: [])
+    assert command("backends").status == 1
+    with pytest.raises(PlatformError, match="no backend is installed"):
+        make_llm()
+
+
+def test_each_platform_is_listed_with_its_reason(command, install_backend):
+    install_backend("here", platform("here", priority=1000))
+    install_backend("absent", platform("absent", found="Unavailable('no card is plugged in')"))
+    install_backend("faulty", "import a_missing_driver")
+    found = verdicts(command)
+    assert re.match("chosen: .*priority", found["here"])
+    assert re.match("skipped: here", found["cpu"])
+    assert found["absent"] == "skipped: no card is plugged in"
+    assert re.match("broken: .*a_missing_driver", found["faulty"])
+
+
+@pytest.mark.parametrize(
+    ("source", "cause"),
+    [
+        ("raise OSError('libacme.so is missing')", "libacme.so is missing"),
+        ("def (", "SyntaxError"),
+        (platform("acme", found="1 / 0"), "ZeroDivisionError"),
+        (platform("acme", version=999), "interface 999"),
+        ("@hookimpl\ndef fuseplane_kernals(device): ...", "fuseplane_kernals"),
+        ("@hookimpl\ndef fuseplane_kernels(card): ...", "fuseplane_kernels"),
+    ],
+    ids=["import", "syntax", "probe", "version", "misspelt hook", "wrong argument"],
+)
+def test_a_broken_backend_is_never_passed_over_in_silence(command, install_backend, make_llm, caplog, source, cause):
+    install_backend("acme", source)
+    assert re.match(f"broken: .*{cause}", verdicts(command)["acme"])
+    assert chosen(make_llm()) == "cpu"
+    assert any(record.levelname == "WARNING" and cause in record.message for record in caplog.records)
+    with pytest.raises(PlatformError, match=cause):
+        make_llm(platform="acme")
+
+
+def test_priority_or_the_user_decides_between_two_claims(install_backend, make_llm):
+    install_backend("low", platform("low", priority=1000))
+    install_backend("top", platform("top", priority=2000))
+    assert [chosen(make_llm(platform=name)) for name in (None, "low", "any_low", "cpu")] == ["top", "low", "low", "cpu"]
+
+
+def test_a_platform_that_is_asked_for_and_absent_is_an_error(install_backend, make_llm):
+    install_backend("acme", platform("acme", found="Unavailable('no card is plugged in')"))
+    with pytest.raises(PlatformError, match="no card is plugged in"):
+        make_llm(platform="any_acme")
+
+
+def test_a_bare_platform_runs_on_the_references_and_its_defaults_yield(install_backend, make_llm, tiny_reference):
+    defaults = """
+        @hookimpl
+        def fuseplane_defaults(device):
+            return [Default("block_size", 64, "it likes them large")] if device.platform == "acme" else None
+    """
+    install_backend("acme", platform("acme") + defaults)
+    llm = make_llm(platform="acme", enforce_eager=True)
+    assert not any(name.startswith("cpu_") for name in llm.engine.plan.kernel_counts())
+    assert_logits_close(engine_logits(llm, IDS, num_decoded=5), transformers_logits(tiny_reference, IDS))
+    assert llm.engine.settings.block_size == 64
+    assert make_llm(platform="acme", enforce_eager=True, block_size=16).engine.settings.block_size == 16
+
+
+def test_a_package_with_one_kernel_needs_no_platform(install_backend, make_llm, tiny_reference):
+    source = """
+        calls = []
+
+        def take_rows(x, rows):
+            calls.append(len(rows))
+            return x[rows]
+
+        @hookimpl
+        def fuseplane_kernels(device):
+            return [
+                Kernel("acme_rows", "take_rows", lambda site, runtime: take_rows, priority=50),
+                Kernel("acme_picky", "take_rows", None, declines=lambda site: "too narrow", priority=99),
+            ]
+    """
+    install_backend("kernel", source)
+    llm = make_llm()
+    assert_logits_close(engine_logits(llm, IDS, num_decoded=2), transformers_logits(tiny_reference, IDS))
+    assert __import__("made_up_kernel").calls[-3:] == [28, 1, 1]
+    assert "cpu_take_rows" in make_llm(disabled_kernels="acme_rows").engine.plan.kernel_counts()
