@@ -40,6 +40,9 @@ def lively_model(config, seed=0):
                 parameter.copy_(noise * 1.5 * parameter.shape[-1] ** -0.5)
             else:
                 parameter.copy_(noise * 0.25 + name.endswith("weight"))
+        for name, buffer in model.named_buffers():
+            if name.endswith("e_score_correction_bias"):
+                buffer.copy_(torch.randn(buffer.shape, generator=generator) * 0.25)
     return model
 
 

@@ -156,7 +156,7 @@ def _unless_head_fits(size: int) -> str | None:
 
 
 def _declines_cache(spec: CacheSpec) -> str | None:
-    if spec.fp8 or any(layer.latent_size for layer in spec.layers):
+    if spec.fp8 or any(layer.latent_size or layer.softcap for layer in spec.layers):
         return "it holds neither FP8 nor latents"
     reasons = (_unless_head_fits(layer.head_size) for layer in spec.layers)
     return next(filter(None, reasons), None) or unless_one_format(spec)

@@ -27,6 +27,7 @@ class AttentionLayer:
     window: int | None = None  # a token sees this many tokens, itself included
     latent_size: int | None = None  # MLA: no values are stored, for they are this many of the key's first numbers
     module: str = ""  # its name in the checkpoint
+    softcap: float | None = None  # scaled scores become softcap * tanh(score / softcap)
 
     @property
     def value_size(self) -> int:

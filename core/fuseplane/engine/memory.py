@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from fuseplane.backend import LOGIT_ROWS, TOKENS, KVCache, Slot
+from fuseplane.backend import LOGIT_ROWS, TOKENS, KVCache, LinearWeight, Slot
 from fuseplane.compiler.bind import Lifetimes
 from fuseplane.compiler.plan import Plan
 from fuseplane.config import EngineSettings
@@ -83,6 +83,10 @@ def _step_bytes(plan: Plan, vocab_size: int) -> int:
             else:
                 buffers.append(slot)
         idle += released
-    widest = max(slot.spec.width for slot in buffers if slot.spec.rows == TOKENS)
+    # Experts, and a model that is not traced, have activations that the graph does not show.
+    inner = [one for one in plan.weights if isinstance(one, LinearWeight) and one.role in ("linear", "expert")]
+    widest = max(
+        [slot.spec.width for slot in buffers if slot.spec.rows == TOKENS] + [one.out_features for one in inner]
+    )
     temporaries = 4 * _TEMPORARIES * max(counts[TOKENS] * widest, ROWS_AT_ONCE * vocab_size)
     return sum(slot.spec.num_bytes(counts) for slot in buffers) + temporaries + staging_bytes(plan.cache, vocab_size)

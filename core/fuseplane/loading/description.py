@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from pydantic import ValidationError
 
-from fuseplane.backend import CheckpointFormat
+from fuseplane.backend import CheckpointFormat, TensorStore
 from fuseplane.config import EngineSettings
 from fuseplane.config.base import describe
 from fuseplane.errors import CheckpointError, SettingsError
@@ -16,7 +16,7 @@ from fuseplane.loading.formats import find_format
 from fuseplane.loading.online import ONLINE_SCHEMES, OnlineFormat
 from fuseplane.loading.sources import CheckpointSource, RandomSource, Source
 from fuseplane.loading.stacked import UnstackedStore
-from fuseplane.models import ARCHITECTURES, Architecture
+from fuseplane.models import ARCHITECTURES, FOREIGN, Architecture, foreign
 from fuseplane.models.config import ModelConfig
 from fuseplane.sampling_params import SamplingParams
 
@@ -46,9 +46,13 @@ class ModelDescription:
     def open_weights(self, load_format: str) -> Source:
         if load_format == "dummy":
             return RandomSource()
-        return CheckpointSource(
-            UnstackedStore(Checkpoint(self.files), self.architecture.stacking), self.checkpoint_format
-        )
+        store: TensorStore = Checkpoint(self.files)
+        is_quantised = self.checkpoint_format and not isinstance(self.checkpoint_format, OnlineFormat)
+        if isinstance(self.config, foreign.ForeignConfig) and not is_quantised:
+            from fuseplane.models.foreign.store import ModuleStore
+
+            store = ModuleStore(self.files, self.config, self.dtype)
+        return CheckpointSource(UnstackedStore(store, self.architecture.stacking), self.checkpoint_format)
 
 
 def describe_model(settings: EngineSettings) -> ModelDescription:
@@ -57,11 +61,7 @@ def describe_model(settings: EngineSettings) -> ModelDescription:
     if raw is None:
         raise CheckpointError(f"{files.name} has no config.json; check that it names a transformers model")
     raw |= settings.hf_overrides
-    architecture = _architecture(files.name, raw)
-    try:
-        config = architecture.config.model_validate(raw)
-    except ValidationError as error:
-        raise CheckpointError(f"in {files.name}'s config.json, {describe(error, architecture.config)}") from None
+    architecture, config = _architecture(files, raw, settings)
     if (settings.max_model_len or 0) > config.max_context:
         raise SettingsError(
             f"max_model_len={settings.max_model_len} exceeds the model's limit; choose {config.max_context} or less"
@@ -93,14 +93,20 @@ def _checkpoint_format(files: ModelFiles, raw: dict[str, Any], wanted: str | Non
     return OnlineFormat(wanted)
 
 
-def _architecture(model: str, raw: dict[str, Any]) -> Architecture:
-    listed = raw.get("architectures") or []
-    names = [str(name) for name in listed] if isinstance(listed, list) else [str(listed)]
-    for name in names:
-        if name in ARCHITECTURES:
-            return ARCHITECTURES[name]
-    cause = f"is a {names[0]}, which is not supported" if names else "names no architecture in its config.json"
-    raise CheckpointError(f"{model} {cause}; choose a model of type {', '.join(ARCHITECTURES)}")
+def _architecture(files: ModelFiles, raw: dict[str, Any], settings: EngineSettings) -> tuple[Architecture, ModelConfig]:
+    listed = raw.get("architectures")
+    for name in listed if isinstance(listed, list) else [listed]:
+        if architecture := ARCHITECTURES.get(str(name)):
+            try:
+                return architecture, architecture.config.model_validate(raw)
+            except ValidationError as error:
+                raise CheckpointError(
+                    f"in {files.name}'s config.json, {describe(error, architecture.config)}"
+                ) from None
+    config = foreign.read_config(files, raw, settings.hf_overrides, settings.trust_remote_code)
+    if settings.tensor_parallel_size > 1:
+        raise SettingsError(f"{files.name} runs through transformers, which is not split; use tensor_parallel_size=1")
+    return FOREIGN, config
 
 
 def _eos_token_ids(config: dict[str, Any], vocab_size: int) -> frozenset[int]:

@@ -88,6 +88,8 @@ def _attend(layer: AttentionLayer, query: Tensor, keys: Tensor, values: Tensor, 
     """The queries are those of the last tokens of `keys`, which like `values` is [context, KV heads, size]."""
     heads = query.float().view(len(query), layer.num_kv_heads, -1, layer.head_size)
     scores = torch.einsum("qhgd,khd->hgqk", heads, keys) * layer.scale
+    if layer.softcap:
+        scores = (scores / layer.softcap).tanh_().mul_(layer.softcap)
     positions = torch.arange(len(keys), device=query.device)
     age = positions[-len(query) :, None] - positions
     scores.masked_fill_((age < 0) | (age >= (layer.window or len(keys))), -torch.inf)

@@ -1,0 +1,104 @@
+"""Each family at its published size, without weights: our tensors' names and shapes against transformers'."""
+
+import json
+
+import pytest
+import torch
+import transformers
+
+from fuseplane.backend import LinearWeight, Parameter, TensorStore
+from fuseplane.compiler.graph import op_nodes
+from fuseplane.compiler.trace import trace
+from fuseplane.config import EngineSettings
+from fuseplane.loading.description import describe_model
+from fuseplane.loading.sources import CheckpointSource
+from fuseplane.loading.stacked import UnstackedStore
+from fuseplane.loading.weights import Weight, stored_weights
+
+
+def sizes(vocab, hidden, intermediate, layers, heads, kv_heads, **others):
+    names = (
+        "vocab_size",
+        "hidden_size",
+        "intermediate_size",
+        "num_hidden_layers",
+        "num_attention_heads",
+        "num_key_value_heads",
+    )
+    return dict(zip(names, (vocab, hidden, intermediate, layers, heads, kv_heads), strict=True)) | others
+
+
+def routed(width, count, top_k, dense, shared, **others):
+    names = (
+        "moe_intermediate_size",
+        "n_routed_experts",
+        "num_experts_per_tok",
+        "first_k_dense_replace",
+        "n_shared_experts",
+    )
+    return dict(zip(names, (width, count, top_k, dense, shared), strict=True)) | others
+
+
+V2_GROUPS = {"topk_method": "group_limited_greedy", "n_group": 8, "topk_group": 3}
+# The last figure is the published size in billions of parameters, which guards the sizes themselves.
+PUBLISHED = {
+    "Llama-3.1-70B": ("Llama", sizes(128256, 8192, 28672, 80, 64, 8), 70.6),
+    "Mistral-7B": ("Mistral", sizes(32000, 4096, 14336, 32, 32, 8), 7.2),
+    "Qwen2-7B": ("Qwen2", sizes(152064, 3584, 18944, 28, 28, 4), 7.6),
+    "Qwen3-32B": ("Qwen3", sizes(151936, 5120, 25600, 64, 64, 8, head_dim=128), 32.8),
+    "Qwen3-30B-A3B": ("Qwen3Moe", sizes(151936, 2048, 6144, 48, 32, 4, head_dim=128, moe_intermediate_size=768), 30.5),
+    "DeepSeek-V2-Lite": (
+        "DeepseekV2",
+        sizes(102400, 2048, 10944, 27, 16, 16) | routed(1408, 64, 6, 1, 2, q_lora_rank=None),
+        15.7,
+    ),
+    "DeepSeek-V2": (
+        "DeepseekV2",
+        sizes(102400, 5120, 12288, 60, 128, 128) | routed(1536, 160, 6, 1, 2, **V2_GROUPS),
+        236,
+    ),
+    "DeepSeek-V3": ("DeepseekV3", sizes(129280, 7168, 18432, 61, 128, 128) | routed(2048, 256, 8, 3, 1), 671),
+    "Kimi-K2": (
+        "DeepseekV3",
+        sizes(163840, 7168, 18432, 61, 64, 64) | routed(2048, 384, 8, 1, 1, n_group=1, topk_group=1),
+        1026,
+    ),
+    "gpt-oss-120b": ("GptOss", sizes(201088, 2880, 2880, 36, 64, 8, num_local_experts=128), 117),
+}
+
+
+class Shapes(TensorStore):
+    name = "transformers' module"
+
+    def __init__(self, tensors):
+        self.shapes = {name: tuple(tensor.shape) for name, tensor in tensors.items()}
+        self.unused = set(self.shapes)
+
+    def describe(self, name):
+        self.unused.discard(name)
+        return (self.shapes[name], "F32") if name in self.shapes else None
+
+    def read(self, name):
+        raise AssertionError("no tensor is read")
+
+
+@pytest.mark.parametrize("name", PUBLISHED)
+def test_names_and_shapes(name, tmp_path):
+    family, values, billions = PUBLISHED[name]
+    config = getattr(transformers, f"{family}Config")(**values, architectures=[f"{family}ForCausalLM"])
+    with torch.device("meta"):
+        tensors = transformers.AutoModelForCausalLM.from_config(config).state_dict()
+    total = sum(tensor.numel() for tensor in tensors.values())
+    assert total == pytest.approx(billions * 1e9, rel=0.01)
+
+    written = config.to_dict() | ({"model_type": "kimi_k2"} if name == "Kimi-K2" else {})
+    (tmp_path / "config.json").write_text(json.dumps(written))
+    model = describe_model(EngineSettings(model=tmp_path, dtype="float32"))
+    arguments = [arg for node, _ in op_nodes(trace(model)) for arg in node.kwargs.values() if isinstance(arg, Weight)]
+    weights, store = stored_weights(arguments), Shapes(tensors)
+    source = CheckpointSource(UnstackedStore(store, model.architecture.stacking), None)
+    for weight in weights:
+        source.check(weight)
+    assert not store.unused
+    assert all(isinstance(weight, LinearWeight | Parameter) for weight in weights)
+    assert sum(weight.num_bytes for weight in weights) == 4 * total

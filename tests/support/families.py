@@ -1,0 +1,63 @@
+"""A tiny configuration of each built-in family, with every feature that the family brings turned on."""
+
+import transformers
+
+from support.models import TINY_VOCABULARY
+
+_SIZES = {
+    **TINY_VOCABULARY,
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 512,
+}
+_YARN = {"rope_type": "yarn", "rope_theta": 5000.0, "factor": 16.0, "original_max_position_embeddings": 32}
+_WINDOW = {"use_sliding_window": True, "sliding_window": 9}
+_LATENT = {
+    "num_key_value_heads": 4,
+    "num_hidden_layers": 3,
+    "first_k_dense_replace": 1,
+    "q_lora_rank": 32,
+    "kv_lora_rank": 32,
+    "qk_nope_head_dim": 16,
+    "qk_rope_head_dim": 8,
+    "v_head_dim": 24,
+    "moe_intermediate_size": 32,
+    "n_routed_experts": 12,
+    "num_experts_per_tok": 3,
+    "n_group": 4,
+    "topk_group": 2,
+    "routed_scaling_factor": 1.7,
+    "rms_norm_eps": 1e-2,  # far from the latent norms' own
+    "rope_parameters": _YARN | {"mscale": 0.9, "mscale_all_dim": 0.7},
+}
+FAMILIES = {
+    "llama": ("LlamaConfig", {"attention_bias": True, "mlp_bias": True, "head_dim": 24}),
+    "mistral": ("MistralConfig", {"sliding_window": 9}),
+    "qwen2": ("Qwen2Config", _WINDOW | {"max_window_layers": 1, "rope_parameters": _YARN, "tie_word_embeddings": True}),
+    "qwen3": ("Qwen3Config", _WINDOW | {"max_window_layers": 1, "head_dim": 32, "attention_bias": True}),
+    "qwen3_moe": (
+        "Qwen3MoeConfig",
+        {"num_hidden_layers": 3, "mlp_only_layers": [1], "num_experts": 6, "num_experts_per_tok": 2}
+        | {"moe_intermediate_size": 32, "norm_topk_prob": True},
+    ),
+    "deepseek_v2": ("DeepseekV2Config", _LATENT | {"topk_method": "group_limited_greedy"}),
+    "deepseek_v2_lite": ("DeepseekV2Config", _LATENT | {"q_lora_rank": None, "topk_method": "greedy"}),
+    "deepseek_v3": ("DeepseekV3Config", _LATENT | {"attention_bias": True}),
+    "kimi_k2": ("DeepseekV3Config", _LATENT | {"n_group": 1, "topk_group": 1, "rope_interleave": False}),
+    "gpt_oss": (
+        "GptOssConfig",
+        {"head_dim": 16, "sliding_window": 9, "num_local_experts": 6, "num_experts_per_tok": 2, "swiglu_limit": 1.5}
+        | {"intermediate_size": 64, "rope_parameters": _YARN | {"truncate": False}},
+    ),
+}
+
+
+def family_config(family, **changes):
+    name, values = FAMILIES[family]
+    values = _SIZES | values | changes
+    return getattr(transformers, name)(
+        **{key: dict(one) if isinstance(one, dict) else one for key, one in values.items()}
+    )
