@@ -1,13 +1,15 @@
 """Token ids and chat templates, against transformers'."""
 
+from unittest.mock import Mock
+
 import pytest
 
 from fuseplane.errors import CheckpointError, RequestError, SettingsError
 from fuseplane.loading.files import open_model
 from fuseplane.text.tokenizer import load_tokenizer
-from support.models import copy_model
+from support.models import copy_model, edit_json
 from support.requests import complete, greedy, tokens
-from support.tokenizer import BOS
+from support.tokenizer import BOS, TOKEN_IDS
 
 TEXTS = ["the cat", " the  cat\n", "é🙂 12345", "<s>it</s> ran <|end|>to<|im_end|> it"]
 QUESTION = [{"role": "user", "content": "the cat"}]
@@ -44,6 +46,32 @@ def test_ids_equal_transformers(pair):
 def test_the_tokenizers_config_counts_as_it_does_in_transformers(tiny_llama, tmp_path, config):
     ours, theirs = both(copy_model(tiny_llama, tmp_path / "model", tokenizer_config=config))
     assert ours.encode("the cat sat") == theirs.encode("the cat sat")
+
+
+def test_tokens_that_only_the_config_adds(make_llm, tiny_llama, tmp_path):
+    count = len(TOKEN_IDS)
+    added = {count + 1: {"content": "<b>", "special": True}, count: {"content": "<a>", "rstrip": True}}
+    ours, theirs = both(copy_model(tiny_llama, tmp_path / "model", tokenizer_config={"added_tokens_decoder": added}))
+    assert ours.encode("<a> <b>") == theirs.encode("<a> <b>") == [BOS, count, count + 1]
+    assert ours.special_ids & added.keys() == {count + 1}
+    with pytest.raises(CheckpointError, match="added_tokens_decoder"):
+        make_llm(copy_model(tiny_llama, tmp_path / "bad", tokenizer_config={"added_tokens_decoder": {"9": None}}))
+
+
+def test_a_tokenizer_in_the_older_files_loads_through_transformers(tmp_path):
+    edit_json(tmp_path / "vocab.json", **{"a": 0, "b": 1, "Ġ": 2, "Ġb": 3, "<|endoftext|>": 4})
+    edit_json(tmp_path / "tokenizer_config.json", tokenizer_class="GPT2Tokenizer")
+    (tmp_path / "merges.txt").write_text("#version: 0.2\nĠ b\n", encoding="utf-8")
+    tokenizer = load_tokenizer(open_model(str(tmp_path)))
+    assert (tokenizer.encode("a b"), tokenizer.token_bytes(3), tokenizer.eos_token_id) == ([0, 3], b" b", 4)
+
+
+def test_a_sentencepiece_model_names_the_packages_that_it_needs(tmp_path, monkeypatch):
+    monkeypatch.setattr("transformers.utils.is_protobuf_available", lambda: False)
+    monkeypatch.setattr("transformers.AutoTokenizer.from_pretrained", Mock(side_effect=ValueError("needs tiktoken")))
+    (tmp_path / "tokenizer.model").touch()
+    with pytest.raises(CheckpointError, match="pip install sentencepiece protobuf"):
+        load_tokenizer(open_model(str(tmp_path)))
 
 
 @pytest.mark.parametrize("conversation", [CONVERSATION, [CONVERSATION, CONVERSATION[1:]]], ids=["one", "several"])

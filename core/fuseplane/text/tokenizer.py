@@ -16,6 +16,7 @@ _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
 _BYTES = {chr(byte): byte for byte in _PRINTABLE}
 _BYTES |= {chr(0x100 + rank): byte for rank, byte in enumerate(sorted(set(range(256)).difference(_PRINTABLE)))}
 _BYTE_PIECE = re.compile("<0x([0-9A-F]{2})>")
+_TOKEN_FIELDS = ("content", "single_word", "lstrip", "rstrip", "normalized", "special")
 
 
 class Tokenizer(ABC):
@@ -118,9 +119,22 @@ class JsonTokenizer(Tokenizer):
             raise CheckpointError(f"{path} is damaged ({brief(error)}); download it again") from None
         self._inner.no_truncation()
         self._inner.no_padding()
+        try:
+            self._inner.add_tokens([tokenizers.AddedToken(**fields) for fields in self._added_only_in_config()])
+        except (AttributeError, KeyError, TypeError, ValueError):
+            raise CheckpointError(
+                f"added_tokens_decoder in {files.name}'s tokenizer_config.json is malformed; repair or remove it"
+            ) from None
         added = self._inner.get_added_tokens_decoder()
         self._added_ids = frozenset(added)
         self.special_ids = frozenset(token_id for token_id, token in added.items() if token.special)
+
+    def _added_only_in_config(self) -> list[dict[str, Any]]:
+        """Some fine-tunes list their new tokens there alone. transformers appends them, in the order of their ids."""
+        known = {token.content for token in self._inner.get_added_tokens_decoder().values()}
+        listed = self._config.get("added_tokens_decoder") or {}
+        missing = [listed[key] for key in sorted(listed, key=int) if listed[key]["content"] not in known]
+        return [{name: token[name] for name in _TOKEN_FIELDS if name in token} for token in missing]
 
     def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
         return list(self._inner.encode(text, add_special_tokens=add_special_tokens).ids)
@@ -136,16 +150,24 @@ class JsonTokenizer(Tokenizer):
 class TransformersTokenizer(Tokenizer):
     def __init__(self, files: ModelFiles, config: dict[str, Any], template: str | None, trust: bool) -> None:
         from transformers import AutoTokenizer
+        from transformers.utils import is_protobuf_available, is_sentencepiece_available
 
         super().__init__(files, config, template)
         try:
             self._inner = AutoTokenizer.from_pretrained(files.name, trust_remote_code=trust, **files.hub_arguments)
         except Exception as error:
+            # transformers takes a SentencePiece model that it cannot read for another format, and blames that.
+            if files.find("tokenizer.model") and not (is_sentencepiece_available() and is_protobuf_available()):
+                raise CheckpointError(
+                    f"{files.name} has only a SentencePiece tokenizer; run `pip install sentencepiece protobuf`"
+                ) from None
             raise CheckpointError(
                 f"{files.name}'s tokenizer does not load ({brief(error)}); name another with the tokenizer setting"
             ) from None
         self._added_ids = frozenset(self._inner.added_tokens_decoder)
         self.special_ids = frozenset(self._inner.all_special_ids)
+        # The tokenizer's class knows those that its files leave out.
+        self.special_tokens = self._inner.special_tokens_map | self.special_tokens
 
     def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
         return list(self._inner.encode(text, add_special_tokens=add_special_tokens))
