@@ -4,6 +4,7 @@
 // test_instruction_sets.py holds the two to the same results.
 #pragma once
 
+#include <algorithm>
 #include <cmath>
 #include <cstdint>
 #include <cstring>
@@ -65,6 +66,17 @@ inline uint16_t to_bfloat16(float value) {
   return std::isnan(value) ? kept | 0x40 : kept + (dropped > 0x8000 || (dropped == 0x8000 && kept & 1));
 }
 
+// The sum of `count` neighbouring products, from lane `count * index` on.
+template <class A, class B, class Vector>
+inline int32_t dot(const Vector& a, const Vector& b, int index, int count) {
+  uint32_t sum = 0;
+  for (int i = count * index; i < count * (index + 1); i++) sum += int32_t(lane<A>(a, i)) * lane<B>(b, i);
+  return sum;
+}
+
+inline int16_t saturated(int32_t value) { return std::clamp(value, -32768, 32767); }
+inline int8_t signed_like(int8_t value, int8_t sign) { return sign < 0 ? -value : sign ? value : 0; }
+
 }  // namespace emulated
 
 // Defines an intrinsic by the value of its result's lane `i`.
@@ -78,11 +90,21 @@ INTRINSIC(__m256, _mm256_fmadd_ps, (__m256 a, __m256 b, __m256 c), std::fma(a[i]
 INTRINSIC(__m256i, _mm256_cvtepu16_epi32, (__m128i a), uint32_t(lane<uint16_t>(a, i)))
 INTRINSIC(__m256, _mm256_cvtph_ps, (__m128i a), emulated::from_float16(lane<uint16_t>(a, i)))
 INTRINSIC(__m128i, _mm256_cvtps_ph, (__m256 a, int), emulated::to_float16(a[i]))
+INTRINSIC(__m256i, _mm256_cvtepi8_epi32, (__m128i a), int32_t(lane<int8_t>(a, i)))
+INTRINSIC(__m256i, _mm256_maddubs_epi16, (__m256i a, __m256i b), saturated(dot<uint8_t, int8_t>(a, b, i, 2)))
+INTRINSIC(__m256i, _mm256_madd_epi16, (__m256i a, __m256i b), dot<int16_t, int16_t>(a, b, i, 2))
+INTRINSIC(__m256i, _mm256_sign_epi8, (__m256i a, __m256i b), signed_like(lane<int8_t>(a, i), lane<int8_t>(b, i)))
 
 INTRINSIC(__m512, _mm512_fmadd_ps, (__m512 a, __m512 b, __m512 c), std::fma(a[i], b[i], c[i]))
 INTRINSIC(__m512i, _mm512_cvtepu16_epi32, (__m256i a), uint32_t(lane<uint16_t>(a, i)))
 INTRINSIC(__m512, _mm512_cvtph_ps, (__m256i a), emulated::from_float16(lane<uint16_t>(a, i)))
 INTRINSIC(__m256i, _mm512_cvtps_ph, (__m512 a, int), emulated::to_float16(a[i]))
+INTRINSIC(__m512i, _mm512_cvtepi8_epi32, (__m128i a), int32_t(lane<int8_t>(a, i)))
+INTRINSIC(__m512i, _mm512_maddubs_epi16, (__m512i a, __m512i b), saturated(dot<uint8_t, int8_t>(a, b, i, 2)))
+INTRINSIC(__m512i, _mm512_madd_epi16, (__m512i a, __m512i b), dot<int16_t, int16_t>(a, b, i, 2))
+
+INTRINSIC(__m512i, _mm512_dpbusd_epi32, (__m512i sum, __m512i a, __m512i b),
+          lane<int32_t>(sum, i) + dot<uint8_t, int8_t>(a, b, i, 4))
 
 INTRINSIC(__m256bh, _mm512_cvtneps_pbh, (__m512 a), emulated::to_bfloat16(a[i]))
 

@@ -1,13 +1,13 @@
 """The native paged cache and the reference one, against attention on plain tensors."""
 
-from itertools import accumulate
 
 import pytest
 import torch
 
 from fuseplane import ops
-from fuseplane.backend import AttentionLayer, CacheSpec, Step
+from fuseplane.backend import AttentionLayer, CacheSpec
 from fuseplane.reference.attention import REFERENCE_ATTENTION
+from support.cache import integers, make_step
 from support.native import activations, assert_rounding_apart
 
 # Tokens already cached, and tokens in the step. The kernel cuts a context at multiples of 256.
@@ -19,27 +19,6 @@ LAYERS = {
     "wide": {"num_heads": 1, "num_kv_heads": 1, "head_size": 144},
     "window": {"num_heads": 2, "num_kv_heads": 1, "head_size": 16, "window": 21},
 }
-
-
-def integers(values):
-    return torch.tensor(values, dtype=torch.int32)
-
-
-def make_step(tables, spans, block_size):
-    """The step that computes positions `start` to `end` of each sequence."""
-    places = [(row, position) for row, span in enumerate(spans) for position in range(*span)]
-    return Step(
-        token_ids=integers([0] * len(places)),
-        positions=integers([position for _, position in places]),
-        slots=integers([int(tables[row, at // block_size]) * block_size + at % block_size for row, at in places]),
-        query_starts=integers([0, *accumulate(end - start for start, end in spans)]),
-        context_lens=integers([end for _, end in spans]),
-        block_tables=tables,
-        logit_rows=integers([]),
-        sampling=None,
-        num_tokens=len(places),
-        num_seqs=len(spans),
-    )
 
 
 def poisoned(cache, num_blocks):

@@ -1,6 +1,10 @@
 """Probes of an engine's paged cache."""
 
+from itertools import accumulate
+
 import torch
+
+from fuseplane.backend import Step
 
 
 def poison_free_blocks(llm):
@@ -21,3 +25,24 @@ def assert_idle(llm):
     stats = llm.get_stats()
     assert (stats.num_running, stats.num_waiting, stats.num_held_blocks) == (0, 0, 0)
     assert llm.engine.scheduler.blocks.swap_pool.num_held == 0
+
+
+def integers(values):
+    return torch.tensor(values, dtype=torch.int32)
+
+
+def make_step(tables, spans, block_size):
+    """The step that computes positions `start` to `end` of each sequence."""
+    places = [(row, position) for row, span in enumerate(spans) for position in range(*span)]
+    return Step(
+        token_ids=integers([0] * len(places)),
+        positions=integers([position for _, position in places]),
+        slots=integers([int(tables[row, at // block_size]) * block_size + at % block_size for row, at in places]),
+        query_starts=integers([0, *accumulate(end - start for start, end in spans)]),
+        context_lens=integers([end for _, end in spans]),
+        block_tables=tables,
+        logit_rows=integers([]),
+        sampling=None,
+        num_tokens=len(places),
+        num_seqs=len(spans),
+    )

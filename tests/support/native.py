@@ -15,7 +15,14 @@ from fuseplane_cpu import build, library
 
 SHIM = Path(__file__).parents[1] / "cpu" / "intrinsics.h"
 _ROUNDING_STEP = {torch.float32: 2**-17, torch.float16: 2**-10, torch.bfloat16: 2**-7}  # float32's covers long sums
-_PARAMETERS = {"weight", "norm_weight", "cos_sin", "sinks"}  # tensor arguments that are not activations
+_PARAMETERS = {
+    "weight",
+    "norm_weight",
+    "cos_sin",
+    "sinks",
+    "bias",
+    "scale",
+}  # tensor arguments that are not activations
 
 
 @contextmanager
@@ -42,8 +49,12 @@ class Kernels:
         self._packed = {}
         self._attention_backend = "reference"
 
-    def pack(self, spec, parts):
-        kernel = self._best("fuseplane_linear_kernels", spec)
+    def linear_kernel(self, name):
+        return next(one for one in self._plugins.collect("fuseplane_linear_kernels", self.device) if one.name == name)
+
+    def pack(self, spec, parts, name=None):
+        kernel = self.linear_kernel(name) if name else self._best("fuseplane_linear_kernels", spec)
+        assert kernel.declines(spec) is None
         packed = kernel.pack(spec, parts, self.runtime)
         self._packed[packed] = (spec, kernel.name)
         return packed

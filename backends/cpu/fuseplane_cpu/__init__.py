@@ -58,18 +58,18 @@ def fuseplane_attention_backends(device: Device) -> Sequence[AttentionBackend] |
 def fuseplane_linear_kernels(device: Device) -> Sequence[LinearKernel] | None:
     if not has_kernels(device):
         return None
-    from fuseplane_cpu.linear import LINEAR_KERNEL
+    from fuseplane_cpu.linear import linear_kernels
 
-    return [LINEAR_KERNEL]
+    return linear_kernels(device)
 
 
 @hookimpl
 def fuseplane_kernels(device: Device) -> Sequence[Kernel] | None:
     if not has_kernels(device):
         return None
-    from fuseplane_cpu import attention, linear, rowwise
+    from fuseplane_cpu import attention, experts, latent, linear, rope, rowwise
 
-    return [*attention.KERNELS, *linear.KERNELS, *rowwise.KERNELS]
+    return [kernel for module in (attention, experts, latent, linear, rope, rowwise) for kernel in module.KERNELS]
 
 
 @hookimpl

@@ -17,13 +17,17 @@ FUSIONS = (
     ),
     Fusion(
         "fuse_norm_linear",
-        before=lambda x, norm, eps, weight, out_dtype: ops.linear(ops.rms_norm(x, norm, eps), weight, out_dtype),
-        after=lambda x, norm, eps, weight, out_dtype: fused_linear(x, weight, out_dtype, norm, eps),
+        before=lambda x, norm, eps, rounds, weight, dtype: ops.linear(
+            ops.rms_norm(x, norm, eps, rounds), weight, dtype
+        ),
+        after=lambda x, norm, eps, rounds, weight, dtype: fused_linear(x, weight, dtype, norm, eps, rounds),
     ),
     Fusion(
         "fuse_norm_linear",
-        before=lambda x, norm, eps, weight: fused_linear(ops.rms_norm(x, norm, eps), weight, gated=True),
-        after=lambda x, norm, eps, weight: fused_linear(x, weight, norm_weight=norm, eps=eps, gated=True),
+        before=lambda x, norm, eps, rounds, weight: fused_linear(
+            ops.rms_norm(x, norm, eps, rounds), weight, gated=True
+        ),
+        after=lambda x, norm, eps, rounds, weight: fused_linear(x, weight, None, norm, eps, rounds, gated=True),
     ),
 )
 

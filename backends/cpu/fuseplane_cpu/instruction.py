@@ -18,6 +18,14 @@ def matrix(tensor: torch.Tensor | None) -> tuple[torch.Tensor | None, int]:
     return tensor, tensor.stride(0) * tensor.element_size()
 
 
+def norm(norm_weight: torch.Tensor | None = None, eps: float = 0.0, round_first: bool = True) -> tuple[Any, ...]:
+    """The fields of `Norm` in formats.h."""
+    return norm_weight, float(eps), round_first
+
+
+NO_NORM = norm()
+
+
 class Instruction:
     """`fields` are the struct's, in order and 8 bytes each. A tensor gives its address, and a tuple a nested struct."""
 

@@ -1,47 +1,93 @@
 """Linear layers and embeddings on repacked weights (linear.cpp)."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from functools import partial
 from typing import Any, cast
 
 import torch
 from torch import Tensor
 
 from fuseplane import ops
-from fuseplane.backend import LinearKernel, LinearTensors, LinearWeight, PackedLinear, Runtime, Site, TensorSpec
-from fuseplane_cpu.instruction import FORMATS, Instruction, matrix
+from fuseplane.backend import (
+    Device,
+    LinearKernel,
+    LinearTensors,
+    LinearWeight,
+    PackedLinear,
+    QuantScheme,
+    Runtime,
+    Site,
+    TensorSpec,
+)
+from fuseplane_cpu.instruction import NO_NORM, Instruction, matrix, norm
 from fuseplane_cpu.native import native_kernel, row_count, unless_one_format
 from fuseplane_cpu.runtime import CpuRuntime
+from fuseplane_cpu.weights import PANEL, RUN, pack
 
-NAME = "cpu_linear"
-PANEL = 16  # kPanel in tile.h
+NAME, INTEGER_NAME = "cpu_linear", "cpu_linear_int"
+NO_GATE, SILU_GATE = (0, 0.0, 0.0), (1, 0.0, 0.0)  # `Gate` in linear.cpp, with its alpha and limit
 
 
 class Panels(PackedLinear):
-    """The only copy of a weight, in the order in which it is read."""
+    """The only copy of a weight. `in_integers` rounds each run of 32 activations to int8 for the product."""
 
-    def __init__(self, spec: LinearWeight, parts: Iterable[LinearTensors], runtime: Runtime) -> None:
+    def __init__(
+        self, spec: LinearWeight, parts: Iterable[LinearTensors], runtime: Runtime, in_integers: bool = False
+    ) -> None:
         super().__init__(spec)
-        self._runtime = cast(CpuRuntime, runtime)
-        columns, depth = _round_up(spec.out_features, 2 * PANEL), _round_up(spec.in_features, 2)
-        panels = self._runtime.arena.take(columns * depth * spec.dtype.itemsize)
-        self.fields = (panels, spec.in_features, spec.out_features, FORMATS[spec.dtype])
-        self.bias = torch.zeros(columns, dtype=torch.float32) if spec.has_bias else None
-        start = 0
-        for part, width in zip(parts, spec.widths, strict=True):
-            self._runtime.run(Instruction("pack_linear", matrix(part.weight.contiguous()), start, width, self.fields))
-            if self.bias is not None and part.bias is not None:
-                self.bias[start : start + width] = part.bias
-            start += width
+        self.runtime = cast(CpuRuntime, runtime)
+        self.in_integers = in_integers
+        self.order: Tensor | None = None
+        self.fields = pack(spec, self._noting_order(parts), self.runtime)
 
     def __call__(self, x: Tensor, out_dtype: torch.dtype) -> Tensor:
-        out = torch.empty(len(x), self.spec.out_features, dtype=x.dtype if out_dtype == x.dtype else torch.float32)
-        self._runtime.run(_linear(row_count(len(x)), out, x.contiguous(), self))
-        return out.to(out_dtype)
+        return self._product(x, out_dtype)
+
+    def on_quantized(self, codes: Tensor, scales: Tensor, scale: Tensor | None, out_dtype: torch.dtype) -> Tensor:
+        return self._product(codes, out_dtype, x_scales=_row_scales(scales, scale))
 
     def rows(self, ids: Tensor) -> Tensor:
         out = torch.empty(len(ids), self.spec.in_features, dtype=self.spec.dtype)
-        self._runtime.run(_embedding(row_count(len(ids)), out, ids.int().contiguous(), self))
+        self.runtime.run(_embedding(row_count(len(ids)), out, ids.int().contiguous(), self))
         return out
+
+    def expert(self, index: int, x: Tensor) -> Tensor:
+        blocks = torch.tensor(
+            [(index, row, min(RUN, len(x) - row)) for row in range(0, len(x), RUN)], dtype=torch.int32
+        )
+        return self._product(x, self.spec.dtype, grouping=(row_count(len(blocks)), blocks, None))
+
+    def multiply(
+        self,
+        num_rows: Tensor,
+        out: Tensor,
+        x: Tensor,
+        *,
+        x_scales: tuple[Any, ...] = (None, 0),
+        before: tuple[Any, ...] = NO_NORM,
+        residual: Tensor | None = None,
+        gate: tuple[int, float, float] = NO_GATE,
+        grouping: tuple[Any, ...] = (None, None, None),
+        num_heads: int = 0,
+    ) -> Instruction:
+        product = (matrix(x), matrix(out), self.fields, self.in_integers, out.dtype == torch.float32, x_scales)
+        return Instruction("linear", num_rows, product, before, matrix(residual), gate, grouping, self.order, num_heads)
+
+    def _product(self, x: Tensor, out_dtype: torch.dtype, **options: Any) -> Tensor:
+        out = torch.empty(
+            len(x), self.spec.out_features, dtype=out_dtype if out_dtype == self.spec.dtype else torch.float32
+        )
+        self.runtime.run(self.multiply(row_count(len(x)), out, x.contiguous(), **options))
+        return out.to(out_dtype)
+
+    def _noting_order(self, parts: Iterable[LinearTensors]) -> Iterator[LinearTensors]:
+        """Act-order: the kernel gathers each projection's inputs as it prepares its operand."""
+        for index, part in enumerate(parts):
+            if part.order is not None:
+                if self.order is None:
+                    self.order = torch.empty(max(self.spec.num_experts, 1), self.spec.in_features, dtype=torch.int32)
+                self.order[index] = part.order
+            yield part
 
 
 def _fused_shape(x: TensorSpec, weight: LinearWeight, out_dtype: Any, gated: bool, **_: Any) -> TensorSpec:
@@ -55,11 +101,13 @@ def fused_linear(
     out_dtype: torch.dtype | None = None,
     norm_weight: Tensor | None = None,
     eps: float = 0.0,
+    round_first: bool = True,
     gated: bool = False,
     residual: Tensor | None = None,
 ) -> Tensor:
     """A linear layer with any of: RMSNorm before it, and SiLU-multiply or a residual after it."""
-    out: Tensor = ops.linear(x if norm_weight is None else ops.rms_norm(x, norm_weight, eps), weight, out_dtype)
+    x = x if norm_weight is None else ops.rms_norm(x, norm_weight, eps, round_first)
+    out: Tensor = ops.linear(x, weight, out_dtype)
     out = ops.silu_and_mul(out) if gated else out
     return out if residual is None else ops.add(residual, out)
 
@@ -69,49 +117,90 @@ def _linear(
     out: Tensor,
     x: Tensor,
     weight: Panels,
-    out_dtype: torch.dtype | None = None,
-    norm_weight: Tensor | None = None,
-    eps: float = 0.0,
+    out_dtype: torch.dtype | None,
     gated: bool = False,
     residual: Tensor | None = None,
+    **normalisation: Any,
 ) -> Instruction:
-    activations = (matrix(x), matrix(out), matrix(residual))
-    folded = (norm_weight, float(eps), gated, out.dtype == torch.float32)
-    return Instruction("linear", num_rows, activations, weight.fields, weight.bias, folded)
+    gate = SILU_GATE if gated else NO_GATE
+    return weight.multiply(num_rows, out, x, before=norm(**normalisation), residual=residual, gate=gate)
+
+
+def _quantized_linear(
+    num_rows: Tensor, out: Tensor, codes: Tensor, scales: Tensor, weight: Panels, scale: Tensor | None, **_: Any
+) -> Instruction:
+    return weight.multiply(num_rows, out, codes, x_scales=_row_scales(scales, scale))
+
+
+def _row_scales(scales: Tensor, static: Tensor | None) -> tuple[Any, ...]:
+    return matrix(scales) if static is None else (static, 0)
 
 
 def _embedding(num_rows: Tensor, out: Tensor, ids: Tensor, weight: Panels) -> Instruction:
     return Instruction("embedding", num_rows, ids, matrix(out), weight.fields)
 
 
-def _unless_ours(site: Site) -> str | None:
-    return None if site.linear_kernel == NAME else f"the weight is packed for {site.linear_kernel}"
+def unless_ours(site: Site) -> str | None:
+    return (
+        None
+        if site.linear_kernel in (NAME, INTEGER_NAME)
+        else f"the weight is packed for {site.linear_kernel or 'another'}"
+    )
 
 
-def _declines_linear(site: Site) -> str | None:
+def unless_gate_fits(weight: LinearWeight) -> str | None:
+    return f"the gate's width is not a multiple of {PANEL}" if weight.out_features % (2 * PANEL) else None
+
+
+def _declines_site(site: Site) -> str | None:
     args, weight = site.args, site.args["weight"]
-    norm = args.get("norm_weight")
+    norm_weight = args.get("norm_weight")
     if args["out_dtype"] not in (None, weight.dtype, torch.float32):
         return f"it does not write {args['out_dtype']}"
-    if norm is not None and norm.shape != (weight.in_features,):
+    if norm_weight is not None and norm_weight.shape != (weight.in_features,):
         return "the norm does not span the whole row"
-    if args.get("gated") and weight.out_features % (2 * PANEL):
-        return f"the gate's width is not a multiple of {PANEL}"
-    return _unless_ours(site) or unless_one_format(args["x"], weight, norm, args.get("residual"))
+    if args.get("gated") and (reason := unless_gate_fits(weight)):
+        return reason
+    return unless_ours(site) or unless_one_format(args.get("x"), weight, norm_weight, args.get("residual"))
 
 
-def _round_up(value: int, multiple: int) -> int:
-    return -(-value // multiple) * multiple
+def _declines_weight(weight: LinearWeight, group_multiple: int = 8) -> str | None:
+    if scheme := weight.scheme:
+        if scheme.num_groups(weight.in_features) > 1 and (scheme.group_size or 0) % group_multiple:
+            return f"its groups must be a multiple of {group_multiple}"
+        if scheme.act_order and (len(weight.names) > 1 or weight.role == "embedding"):
+            return "it reorders the inputs of one projection only"
+    return unless_one_format(weight)
 
 
-LINEAR_KERNEL = LinearKernel(
-    NAME,
-    Panels,
-    lambda weight: "it is quantised" if weight.scheme else unless_one_format(weight),
-    serves_embeddings=True,
-)
+def _int8_activations(weight: LinearWeight) -> QuantScheme | None:
+    wanted = weight.scheme.activations if weight.scheme and not weight.scheme.act_order else None
+    return wanted if wanted and wanted.variant in ("int8_static", "int8_token") else None
+
+
+def _declines_integers(device: Device, weight: LinearWeight) -> str | None:
+    if weight.scheme is None or weight.scheme.element not in ("int4", "int8"):
+        return "the weights are not integers"
+    if device.architecture == "portable":
+        return "the portable kernels have no byte products"
+    if weight.dtype == torch.float32 and not _int8_activations(weight):
+        return "float32 activations are not rounded to int8 unless the checkpoint asks for it"
+    return _declines_weight(weight, RUN)
+
+
+def linear_kernels(device: Device) -> list[LinearKernel]:
+    integers = partial(Panels, in_integers=True), partial(_declines_integers, device)
+    return [
+        LinearKernel(
+            INTEGER_NAME, *integers, priority=1, consumes=_int8_activations, serves_embeddings=True, serves_experts=True
+        ),
+        LinearKernel(NAME, Panels, _declines_weight, serves_embeddings=True, serves_experts=True),
+    ]
+
+
 KERNELS = (
-    native_kernel(NAME, ops.linear, _linear, _declines_linear),
-    native_kernel(NAME, ops.embedding, _embedding, _unless_ours),
-    native_kernel("cpu_fused_linear", fused_linear, _linear, _declines_linear),
+    native_kernel(NAME, ops.linear, _linear, _declines_site),
+    native_kernel(INTEGER_NAME, ops.quantized_linear, _quantized_linear, _declines_site),
+    native_kernel(NAME, ops.embedding, _embedding, unless_ours),
+    native_kernel("cpu_fused_linear", fused_linear, _linear, _declines_site),
 )

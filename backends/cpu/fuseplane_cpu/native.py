@@ -1,4 +1,4 @@
-"""Kernels that are one native instruction each, so that a step can record them."""
+"""Kernels that are nothing but native instructions, so that a step can record them."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, cast
@@ -11,7 +11,7 @@ from fuseplane_cpu.instruction import FORMATS, Instruction
 from fuseplane_cpu.runtime import CpuRuntime
 
 # Takes the address of the number of rows, the output tensors, and then the op's arguments by name.
-Encoder = Callable[..., Instruction]
+Encoder = Callable[..., Instruction | list[Instruction]]
 
 
 def row_count(count: int) -> torch.Tensor:
@@ -27,8 +27,11 @@ class NativeCall:
         self._activations = [name for name, arg in site.args.items() if isinstance(arg, TensorSpec)]
         self._counted = next(name for name in self._activations if site.args[name].rows == rows)
 
-    def encode(self, num_rows: torch.Tensor, outputs: Sequence[torch.Tensor], args: dict[str, Any]) -> Instruction:
-        return self._encode(num_rows, *outputs, **args)
+    def encode(
+        self, num_rows: torch.Tensor, outputs: Sequence[torch.Tensor], args: dict[str, Any]
+    ) -> list[Instruction]:
+        made = self._encode(num_rows, *outputs, **args)
+        return made if isinstance(made, list) else [made]
 
     def __call__(self, **args: Any) -> tuple[torch.Tensor, ...]:
         for name in self._activations:
@@ -36,7 +39,7 @@ class NativeCall:
                 args[name] = args[name].contiguous()
         count = len(args[self._counted])
         outputs = tuple(torch.empty(count, *spec.row_shape, dtype=spec.dtype) for spec in self._outputs)
-        self._runtime.run(self.encode(row_count(count), outputs, args))
+        self._runtime.run(*self.encode(row_count(count), outputs, args))
         return outputs
 
 

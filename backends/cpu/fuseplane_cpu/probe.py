@@ -16,7 +16,7 @@ _REMEDY = "install a C++17 compiler (GCC 12 or Clang 14, or later), then install
 
 
 class CpuSettings(Settings):
-    isa: Literal["auto", "portable", "avx2", "avx512", "avx512_bf16"] = Field(
+    isa: Literal["auto", "portable", "avx2", "avx512", "avx512_vnni", "avx512_bf16"] = Field(
         "auto", description="the kernels' instruction set; auto is the fastest that this processor runs"
     )
     num_threads: int | None = Field(

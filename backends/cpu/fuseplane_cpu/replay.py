@@ -26,7 +26,7 @@ class Recording:
         buffers = _assign_buffers(program)
         self._outputs = tuple(buffers[slot] for slot in program.outputs)
 
-        def encode(call: Call) -> Instruction:
+        def encode(call: Call) -> list[Instruction]:
             args = {**{name: buffers[slot] for name, slot in call.inputs.items()}, **call.constants}
             outputs = [buffers[slot] for slot in call.outputs]
             return cast(NativeCall, call.run).encode(counts[call.outputs[0].spec.rows], outputs, args)
@@ -35,7 +35,7 @@ class Recording:
         computing = (call for call in program.calls if not call.is_view)
         for is_native, calls in groupby(computing, lambda call: isinstance(call.run, NativeCall)):
             if is_native:
-                self.segments.append(cast(CpuRuntime, runtime).link([encode(call) for call in calls]))
+                self.segments.append(cast(CpuRuntime, runtime).link([one for call in calls for one in encode(call)]))
             else:
                 self.segments += [partial(_run_foreign, call, buffers, program) for call in calls]
 

@@ -21,6 +21,7 @@ class CpuRuntime(Runtime):
         super().__init__(device)
         self.num_threads = num_threads(device.options)
         self.arena = Arena()
+        self._workspaces: dict[str, torch.Tensor] = {}
 
     def activate(self) -> None:
         # The kernels borrow PyTorch's threads. Were the two counts to differ, OpenMP would keep making new ones.
@@ -28,7 +29,14 @@ class CpuRuntime(Runtime):
             torch.set_num_threads(self.num_threads)
 
     def close(self) -> None:
-        self.arena = Arena()
+        self.arena, self._workspaces = Arena(), {}
+
+    def workspace(self, name: str, dtype: torch.dtype, *shape: int) -> torch.Tensor:
+        """Memory that one op's instructions pass between them. Every layer gets the same."""
+        size = torch.Size(shape).numel() * dtype.itemsize
+        if name not in self._workspaces or len(self._workspaces[name]) < size:
+            self._workspaces[name] = torch.empty(size, dtype=torch.uint8)
+        return self._workspaces[name][:size].view(dtype).view(shape)
 
     @cached_property
     def library(self) -> ctypes.CDLL:

@@ -3,12 +3,11 @@
 // A context is cut at multiples of kChunk. Each chunk gives a softmax of its own, and the chunks are merged in order.
 // A prompt's chunks run in turn on one thread and a decoding sequence's on several, with the same bits either way.
 // A task's rows are the query heads of one KV head, for a run of tokens, so keys and values are read once for all.
-#include "pages.h"
+#include "chunk.h"
 #include "team.h"
 
 namespace {
 
-constexpr int kChunk = 256;
 constexpr int kTaskRows = 96;
 
 // Some tokens of one sequence. With a slot, only one chunk of their context.
@@ -34,14 +33,14 @@ struct AttentionArguments {
   Matrix query, out;
   Pages pages;
   int64_t num_heads, window;  // 0: none
-  double scale;
+  double scale, softcap;  // 0: no cap
   const float* sinks;  // may be null
 };
 
 // A softmax over part of a context: `total` and `mixed` are relative to 2 ^ `peak`.
 struct Partial {
   static constexpr int kHeader = 16;
-  static long size(long head_size) { return kHeader + round_up(head_size, 2 * kPanel); }
+  static long size(long value_size) { return kHeader + round_up(value_size, 2 * kPanel); }
 
   float* data;
   float& peak() const { return data[0]; }
@@ -50,12 +49,12 @@ struct Partial {
 
   void clear() const { peak() = -INFINITY, total() = 0; }
 
-  void merge(Partial other, long head_size) const {
+  void merge(Partial other, long value_size) const {
     if (other.total() == 0) return;
-    if (total() == 0) return (void)std::memcpy(data, other.data, size(head_size) * sizeof(float));
+    if (total() == 0) return (void)std::memcpy(data, other.data, size(value_size) * sizeof(float));
     const float top = std::max(peak(), other.peak());
     const Vec own = exp2(splat(peak() - top)), added = exp2(splat(other.peak() - top));
-    for (long d = 0; d < head_size; d += kLanes)
+    for (long d = 0; d < value_size; d += kLanes)
       store(mixed() + d, multiply_add(load<Vec>(mixed() + d), own, load<Vec>(other.mixed() + d) * added));
     total() = total() * own[0] + other.total() * added[0];
     peak() = top;
@@ -63,26 +62,20 @@ struct Partial {
 };
 
 template <class F>
-struct PagedValues {
-  Stored<F>* const* pages;
-  long offsets[2];
-  int block_shift;
-  INLINE const Stored<F>* operator()(int which, long k) const {
-    return pages[k >> block_shift] + offsets[which] + (k & ((1 << block_shift) - 1)) * kPanel;
-  }
-};
-
-template <class F>
 class Attender {
  public:
   Attender(const AttentionArguments& a, Worker& worker)
-      : a_(a), size_(a.pages.head_size), group_(a.num_heads / a.pages.num_kv_heads), stride_(Partial::size(size_)) {
-    const long rows = std::max<long>(kTaskRows, group_), row_size = round_up(size_, kRun);
-    const long floats = (rows + kTileRows) * stride_ + rows * row_size + kChunk * size_;
-    running_ = reinterpret_cast<float*>(worker.scratch(floats * sizeof(float)));
+      : a_(a),
+        size_(a.pages.head_size),
+        value_size_(a.pages.value_size()),
+        group_(a.num_heads / a.pages.num_kv_heads),
+        stride_(Partial::size(value_size_)),
+        chunk_(a.pages) {
+    const long rows = std::max<long>(kTaskRows, group_), floats = (rows + kTileRows) * stride_ + rows * round_up(size_, kRun);
+    running_ = reinterpret_cast<float*>(worker.scratch(floats * sizeof(float) + chunk_.spare_bytes()));
     fresh_ = running_ + rows * stride_;
     queries_ = reinterpret_cast<Operand<F>*>(fresh_ + kTileRows * stride_);
-    joined_keys_ = reinterpret_cast<Stored<F>*>(fresh_ + kTileRows * stride_ + rows * row_size);
+    chunk_.use_spare(running_ + floats);
   }
 
   void run(const Piece& piece, long head) {
@@ -91,9 +84,10 @@ class Attender {
     const int context = piece.first_position + piece.num_tokens, num_chunks = ceil_div(context, kChunk);
     for (int t = 0; t < tiles; t++) prepare_queries(part_start(rows, tiles, t), part_start(rows, tiles, t + 1));
     for (int row = 0; row < rows; row++) running(row).clear();
+    const int32_t* table = a_.schedule->block_tables + piece.sequence * a_.schedule->table_width;
     const int first = std::max(oldest(0) / kChunk, piece.slot < 0 ? 0 : piece.chunk);
     for (int chunk = first; chunk < (piece.slot < 0 ? num_chunks : piece.chunk + 1); chunk++) {
-      locate(chunk * kChunk, std::min(kChunk, context - chunk * kChunk));
+      chunk_.open(table, head, chunk * kChunk, std::min(kChunk, context - chunk * kChunk));
       for (int t = 0; t < tiles; t++)
         attend(part_start(rows, tiles, t), part_start(rows, tiles, t + 1), chunk * kChunk, t == 0);
     }
@@ -107,68 +101,32 @@ class Attender {
   int oldest(int row) const { return a_.window ? std::max<long>(0, position(row) + 1 - a_.window) : 0; }
   int query_head(int row) const { return head_ * group_ + row % group_; }
   Operand<F>* queries(int row) const { return queries_ + row * round_up(size_, kRun); }
-  Stored<F>* head_in(const Matrix& matrix, int row) const {
-    return matrix.row<F>(piece_.first_token + row / group_) + query_head(row) * size_;
+  Stored<F>* head_in(const Matrix& matrix, int row, int size) const {
+    return matrix.row<F>(piece_.first_token + row / group_) + query_head(row) * size;
   }
 
   void prepare_queries(int first, int end) {
     for (int row = first; row < end; row++) {
-      const Stored<F>* query = head_in(a_.query, row);
+      const Stored<F>* query = head_in(a_.query, row, size_);
       for (int d = 0; d < size_; d += kLanes)
         F::Operand::write(queries(first) + operand_index(end - first, row - first, d), read_some<F>(query + d, size_ - d));
     }
-  }
-
-  // Finds a chunk's pages and key panels. Entries past its end repeat the last, and their scores are masked.
-  void locate(int start, int length) {
-    const Pages& pages = a_.pages;
-    const int shift = __builtin_ctz(pages.block_size), num_pages = ((length - 1) >> shift) + 1;
-    const int32_t* table = a_.schedule->block_tables + piece_.sequence * a_.schedule->table_width + (start >> shift);
-    for (int p = 0; p < num_pages; p++) pages_[p] = pages.page<F>(table[p], head_);
-    const int num_panels = ceil_div(length, kPanel);
-    for (int p = 0; p < num_panels; p++) {
-      if (pages.block_size >= kPanel) {
-        keys_[p] = pages.keys<F>(pages_[p * kPanel >> shift], p * kPanel & (pages.block_size - 1));
-        continue;
-      }
-      // Two blocks of 8 make one panel.
-      Stored<F>* joined = joined_keys_ + p * kPanel * size_;
-      constexpr int kHalf = kPanel / 2 * F::kPack;
-      for (int half = 0; half < 2 && 2 * p + half < num_pages; half++)
-        for (int d = 0; d < size_ / F::kPack; d++)
-          std::memcpy(joined + (2 * d + half) * kHalf, pages_[2 * p + half] + d * kHalf, kHalf * sizeof *joined);
-      keys_[p] = joined;
-    }
-    std::fill_n(keys_ + num_panels, 3, keys_[num_panels - 1]);
   }
 
   // Rows `first` to `end` against the chunk at `start`. The first tile to meet a chunk also fetches it.
   void attend(int first, int end, int start, bool fetches) {
     const int rows = end - first, length = std::min(kChunk, position(end - 1) + 1 - start);
     if (length <= 0) return;
-    const Pages& pages = a_.pages;
-    const int shift = __builtin_ctz(pages.block_size);
-    const long step_bytes = kPanel * F::kPack * sizeof(Stored<F>), value_panels = ceil_div(size_, kPanel);
-    const long value_bytes = value_panels * kPanel * sizeof(Stored<F>);  // of one token
     for (int k = 0; k < length; k += 2 * kPanel) {
-      const Stored<F>* const* keys = keys_ + k / kPanel;
-      const Lookahead ahead{{(const char*)keys[2], (const char*)keys[3]}, fetches ? step_bytes : 0};
-      for (int token = k; fetches && token < std::min(k + 2 * kPanel, length); token += pages.key_columns()) {
-        const char* from = (const char*)pages.values<F>(pages_[token >> shift], 0) + (token & (pages.block_size - 1)) * value_bytes;
-        for (long byte = 0; byte < pages.key_columns() * value_bytes; byte += 64) __builtin_prefetch(from + byte, 0, 2);
-      }
-      tile<F>(rows, queries(first), (long)size_, WholePanels<F>{{keys[0], keys[1]}}, kRun, ahead, scores_ + k, (long)kChunk);
+      if (fetches) chunk_.fetch_values(k, std::min(k + 2 * kPanel, length));
+      tile<F>(rows, queries(first), (long)size_, chunk_.keys(k), kRun, chunk_.next_keys(k, fetches), scores_ + k, (long)kChunk);
     }
     for (int r = 0; r < rows; r++)
       softmax(rows, r, oldest(first + r) - start, std::min(length, position(first + r) + 1 - start), length);
-    for (long panel = 0; panel < value_panels; panel += 2) {
-      auto offset = [&](long p) { return pages.values<F>(pages_[0], std::min(p, value_panels - 1)) - pages_[0]; };
-      const PagedValues<F> values{pages_, {offset(panel), offset(panel + 1)}, shift};
-      const Lookahead none{{(const char*)scores_, (const char*)scores_}, 0};
-      float* out = Partial{fresh_}.mixed() + panel * kPanel;
-      tile<F>(rows, weights_, (long)length, values, std::min<int>(pages.block_size, kRun), none, out, stride_);
-    }
-    for (int r = 0; r < rows; r++) running(first + r).merge({fresh_ + r * stride_}, size_);
+    const Lookahead none{{(const char*)scores_, (const char*)scores_}, 0};
+    for (int d = 0; d < value_size_; d += 2 * kPanel)
+      tile<F>(rows, weights_, (long)length, chunk_.values(d), chunk_.value_span(), none, Partial{fresh_}.mixed() + d, stride_);
+    for (int r = 0; r < rows; r++) running(first + r).merge({fresh_ + r * stride_}, value_size_);
   }
 
   // Turns a row of scores into weights, which are zero outside [low, high).
@@ -176,6 +134,13 @@ class Attender {
     float* scores = scores_ + r * kChunk;
     const Partial result{fresh_ + r * stride_};
     const int padded = round_up(length, kLanes);
+    float scale = a_.scale * a_.pages.key_scale;
+    if (a_.softcap) {
+      const float slope = 2 * scale / a_.softcap;
+      for (int k = 0; k < padded; k += kLanes) store(scores + k, 1 - 2 / one_plus_exp(load<Vec>(scores + k) * slope));
+      scale = a_.softcap;
+    }
+    scale *= kLog2E;
     auto mask = [&](int k) {
       const Ints at = lane_numbers() + k;
       store(scores + k, (at >= low) & (at < high) ? load<Vec>(scores + k) : splat(-INFINITY));
@@ -184,7 +149,7 @@ class Attender {
     for (int k = std::max(high, 0) / kLanes * kLanes; k < padded; k += kLanes) mask(k);
     Vec top = splat(-INFINITY), total = {};
     for (int k = 0; k < padded; k += kLanes) top = vmax(top, load<Vec>(scores + k));
-    const float scale = a_.scale * kLog2E, peak = std::max(low, 0) < high ? lane_max(top) * scale : 0;
+    const float peak = std::max(low, 0) < high ? lane_max(top) * scale : 0;
     constexpr int kDegree = std::is_same_v<F, BFloat16> ? 4 : 6;
     for (int k = 0; k < padded; k += kLanes) {
       const Vec weight = exp2<kDegree>(multiply_add(load<Vec>(scores + k), splat(scale), splat(-peak)));
@@ -204,7 +169,7 @@ class Attender {
     arrived.store(0, std::memory_order_relaxed);
     for (int row = 0; row < group_; row++) {
       running(row).clear();
-      for (int chunk = 0; chunk < num_chunks; chunk++) running(row).merge({slot(chunk, row)}, size_);
+      for (int chunk = 0; chunk < num_chunks; chunk++) running(row).merge({slot(chunk, row)}, value_size_);
     }
     return true;
   }
@@ -212,21 +177,19 @@ class Attender {
   void finish(int row) {
     const Partial result = running(row);
     const float sink = a_.sinks ? std::exp2(a_.sinks[query_head(row)] * kLog2E - result.peak()) : 0;
-    const float inverse = 1 / (result.total() + sink);
-    Stored<F>* out = head_in(a_.out, row);
-    for (int d = 0; d < size_; d += kLanes) write_some<F>(out + d, size_ - d, load<Vec>(result.mixed() + d) * inverse);
+    const float inverse = float(a_.pages.latent_size ? a_.pages.key_scale : a_.pages.value_scale) / (result.total() + sink);
+    Stored<F>* out = head_in(a_.out, row, value_size_);
+    for (int d = 0; d < value_size_; d += kLanes) write_some<F>(out + d, value_size_ - d, load<Vec>(result.mixed() + d) * inverse);
   }
 
   const AttentionArguments& a_;
-  const int size_, group_;
+  const int size_, value_size_, group_;
   const long stride_;
+  Chunk<F> chunk_;
   Piece piece_;
   long head_;
   float *running_, *fresh_;  // Partials: one for each of the task's rows, and one for each of the tile's
   Operand<F>* queries_;
-  Stored<F>* joined_keys_;
-  Stored<F>* pages_[kChunk / 8];
-  const Stored<F>* keys_[kChunk / kPanel + 3];
   alignas(64) float scores_[kTileRows * kChunk];
   alignas(64) Operand<F> weights_[kTileRows * kChunk];
 };

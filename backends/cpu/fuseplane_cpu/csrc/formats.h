@@ -64,23 +64,42 @@ INLINE void write_some(Stored<F>* to, long count, Vec v) {
   std::copy_n(padded, std::max(count, 0L), to);
 }
 
-// What RMSNorm multiplies a row by.
+// RMSNorm. Like every argument from Python, its fields are 8 bytes each.
+struct Norm {
+  const void* weight;  // null: there is none
+  double eps;
+  int64_t round_first;
+};
+
+// Reads `count` values as vectors, normalised if there is a norm.
 template <class F>
-INLINE float inverse_rms(const Stored<F>* row, long count, float eps) {
-  Vec sum = {};
-  for (long i = 0; i < count; i += kLanes) {
-    Vec v = read_some<F>(row + i, count - i);
-    sum = multiply_add(v, v, sum);
+class RowReader {
+ public:
+  INLINE RowReader(const Stored<F>* row, long count, const Norm& norm)
+      : row_(row), weight_(static_cast<const Stored<F>*>(norm.weight)), count_(count), round_first_(norm.round_first) {
+    if (!weight_) return;
+    Vec sum = {};
+    for (long i = 0; i < count; i += kLanes) {
+      const Vec v = read_some<F>(row + i, count - i);
+      sum = multiply_add(v, v, sum);
+    }
+    inverse_ = 1.f / std::sqrt(lane_sum(sum) / count + float(norm.eps));
   }
-  return 1.f / std::sqrt(lane_sum(sum) / count + eps);
-}
 
-template <class F>
-INLINE Vec normalised(Vec x, float inverse, Vec weight) {
-  return F::round(F::round(x * inverse) * weight);
-}
+  INLINE Vec operator()(long i) const {
+    const Vec v = read_some<F>(row_ + i, count_ - i);
+    if (!weight_) return v;
+    return F::round((round_first_ ? F::round(v * inverse_) : v * inverse_) * read_some<F>(weight_ + i, count_ - i));
+  }
 
-// An activation: rows of contiguous values. Like every argument from Python, its fields are 8 bytes each.
+ private:
+  const Stored<F>*row_, *weight_;
+  long count_;
+  bool round_first_;
+  float inverse_ = 0;
+};
+
+// An activation: rows of contiguous values.
 struct Matrix {
   char* data;
   int64_t row_bytes;

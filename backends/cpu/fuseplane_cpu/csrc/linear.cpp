@@ -1,154 +1,184 @@
-// Linear layers, with RMSNorm folded in before, and SiLU-multiply or the residual after.
+// Linear layers, with RMSNorm folded in before, and a gate or the residual after.
 //
-// A weight is an even number of panels, one after another. A task pairs a panel of the first half with its twin in
-// the second half: a thread then reads two long streams, and a gate meets its up projection.
+// A task is a block of rows times a pair of panels: one from the first half of the weight, and its twin in the second.
+// A thread then reads two long streams, and a gate meets its up projection.
+#include "experts.h"
+#include "integer_tile.h"
 #include "team.h"
-#include "tile.h"
 
 namespace {
 
 // A thread keeps one block of rows in its cache while the weights stream past.
-constexpr long kBlockBytes = 256 << 10, kMinBlockTiles = 4, kMaxBlockTiles = 16;
+constexpr long kBlockBytes = 256 << 10, kMinBlockRows = kExpertBlockRows, kMaxBlockRows = 192;
 constexpr long kLeadBytes = 2048;  // how far ahead a tile asks for weights that it alone will read
 
-struct Weight {
-  void* panels;
-  int64_t in_features, out_features, format;
-
-  template <class F>
-  long depth() const {
-    return round_up(in_features, F::kPack);
-  }
-  template <class F>
-  Stored<F>* panel(long index) const {
-    return static_cast<Stored<F>*>(panels) + index * depth<F>() * kPanel;
-  }
-  long num_pairs() const { return ceil_div(out_features, 2 * kPanel); }
-};
+enum Gate { kNoGate, kSilu, kClamped };
 
 struct LinearArguments {
   const int32_t* num_rows;
-  Matrix x, out, residual;  // the residual's data may be null
+  Matrix x, out;
   Weight weight;
-  const float* bias;  // may be null; padded like the panels
-  const void* norm_weight;  // may be null
-  double eps;
-  int64_t gated, float32_out;
+  int64_t in_integers, float32_out;
+  Matrix x_scales;  // if given, `x` is int8 codes
+  Norm norm;
+  Matrix residual;  // its data may be null
+  int64_t gate;
+  double gate_alpha, gate_limit;
+  Grouping grouping;
+  const int32_t* order;  // act-order: [expert][depth], the input that each depth multiplies; may be null
+  int64_t num_heads;  // each multiplies its own slice of every row by its own weight, as if it were an expert
 };
 
+// The two kinds of product. Each prepares a tile of rows, opens a pair of panels, and multiplies them.
 template <class F>
-void prepare_tile(const LinearArguments& a, long first_row, int rows, Operand<F>* to) {
-  const long width = a.weight.in_features;
-  const auto* norm = static_cast<const Stored<F>*>(a.norm_weight);
-  for (int r = 0; r < rows; r++) {
-    const Stored<F>* row = a.x.row<F>(first_row + r);
-    float inverse = norm ? inverse_rms<F>(row, width, a.eps) : 0;
-    for (long k = 0; k < width; k += kLanes) {
-      Vec v = read_some<F>(row + k, width - k);
-      if (norm) v = normalised<F>(v, inverse, read_some<F>(norm + k, width - k));
-      F::Operand::write(to + operand_index(rows, r, k), v);
+struct FloatProduct {
+  static constexpr int kRows = kTileRows;
+  const LinearArguments& a;
+  WholePanels<F> open_panels;
+
+  long row_bytes() const { return round_up(a.weight.in_features, kRun) * sizeof(Operand<F>); }
+  long spare_bytes() const { return a.weight.element == kDense ? 0 : 2 * a.weight.depth<F>() * kPanel * sizeof(Stored<F>); }
+  long step_bytes() const { return a.weight.element == kDense ? kPanel * F::kPack * sizeof(Stored<F>) : 0; }
+
+  void prepare(const RowReader<F>& read, long, int rows, int r, char* tile) const {
+    for (long k = 0, end = a.weight.depth<F>(); k < end; k += kLanes)
+      F::Operand::write(reinterpret_cast<Operand<F>*>(tile) + operand_index(rows, r, k), read(k));
+  }
+  void open(const long (&panels)[2], char* spare) {
+    for (int i = 0; i < 2; i++)
+      open_panels.start[i] = dense_panel<F>(a.weight, panels[i], reinterpret_cast<Stored<F>*>(spare + i * spare_bytes() / 2));
+  }
+  void multiply(int rows, const char* x, const long (&)[2], Lookahead ahead, float* sums) const {
+    tile<F>(rows, reinterpret_cast<const Operand<F>*>(x), a.weight.depth<F>(), open_panels, kRun, ahead, sums, 2L * kPanel);
+  }
+};
+
+#if !defined(ISA_PORTABLE)
+template <class F>
+struct IntegerProduct {
+  static constexpr int kRows = kIntegerRows;
+  const LinearArguments& a;
+
+  long row_bytes() const { return ceil_div(a.weight.in_features, kRun) * sizeof(IntegerRun); }
+  long spare_bytes() const { return 0; }
+  long step_bytes() const { return kStepBytes; }
+
+  void prepare(const RowReader<F>& read, long row, int rows, int r, char* tile) const {
+    const long width = a.weight.in_features;
+    IntegerRun* run = reinterpret_cast<IntegerRun*>(tile) + r;
+    if (a.x_scales.data) {
+      const auto* codes = reinterpret_cast<const int8_t*>(a.x.row<F>(row));
+      for (long k = 0; k < width; k += kRun, run += rows) run->copy(a.weight, codes + k, width - k, *a.x_scales.row<Float32>(row));
+    } else {
+      for (long k = 0; k < width; k += kRun, run += rows) run->round(a.weight, k, read);
     }
   }
+  void open(const long (&)[2], char*) {}
+  void multiply(int rows, const char* x, const long (&panels)[2], Lookahead ahead, float* sums) const {
+    integer_tile(rows, reinterpret_cast<const IntegerRun*>(x), a.weight, panels, ahead, sums);
+  }
+};
+#endif
+
+// `spare` has room for two rows.
+template <class F>
+INLINE RowReader<F> input_row(const LinearArguments& a, long row, long expert, Stored<F>* spare) {
+  const long width = a.weight.in_features;
+  const RowReader<F> read(a.x.row<F>(row) + (a.num_heads ? expert * width : 0), width, a.norm);
+  if (!a.order) return read;
+  Stored<F>* plain = spare + width;
+  for (long k = 0; k < width; k += kLanes) F::write(plain + k, read(k));
+  for (long k = 0; k < width; k++) spare[k] = plain[a.order[expert * width + k]];
+  return RowReader<F>(spare, width, Norm{});
+}
+
+INLINE Vec gated(const LinearArguments& a, Vec gate, Vec up) {
+  if (a.gate == kSilu) return silu(gate) * up;
+  const Vec limit = splat(a.gate_limit);
+  gate = vmin(limit, gate);
+  return gate / one_plus_exp(gate * float(-a.gate_alpha)) * (vmax(-limit, vmin(limit, up)) + 1);
 }
 
 template <class F>
-void finish_tile(const LinearArguments& a, long first_row, int rows, long pair, const float* sums) {
-  const long half = a.weight.num_pairs() * kPanel, width = a.gated ? half : a.weight.out_features;
-  for (int lane = 0; lane < (a.gated ? kPanel : 2 * kPanel); lane += kLanes) {
+void finish_tile(const LinearArguments& a, long expert, long first_row, int rows, long pair, const float* sums) {
+  const long half = a.weight.num_pairs() * kPanel, width = a.gate ? a.weight.out_features / 2 : a.weight.out_features;
+  const float* biases = a.weight.bias ? a.weight.bias + expert * 2 * half : nullptr;
+  const Matrix out = a.out, residual = a.residual;
+  const bool has_gate = a.gate, float32_out = a.float32_out;
+  for (int lane = 0; lane < (has_gate ? kPanel : 2 * kPanel); lane += kLanes) {
     const long column = pair * kPanel + lane % kPanel + lane / kPanel * half, count = width - column;
-    const Vec bias = a.bias ? load<Vec>(a.bias + column) : Vec{};
-    const Vec up_bias = a.bias && a.gated ? load<Vec>(a.bias + half + column) : Vec{};
+    const long place = column + (a.num_heads ? expert * width : 0);
+    const Vec bias = biases ? load<Vec>(biases + column) : Vec{};
+    const Vec up_bias = biases && has_gate ? load<Vec>(biases + half + column) : Vec{};
     for (int r = 0; r < rows; r++) {
       const float* row = sums + r * 2 * kPanel + lane;
       Vec v = load<Vec>(row) + bias;
-      if (a.gated) v = silu(F::round(v)) * F::round(load<Vec>(row + kPanel) + up_bias);
-      if (a.residual.data) v = F::round(v) + read_some<F>(a.residual.row<F>(first_row + r) + column, count);
-      if (a.float32_out) write_some<Float32>(a.out.row<Float32>(first_row + r) + column, count, v);
-      else write_some<F>(a.out.row<F>(first_row + r) + column, count, v);
+      if (has_gate) v = gated(a, F::round(v), F::round(load<Vec>(row + kPanel) + up_bias));
+      if (residual.data) v = F::round(v) + read_some<F>(residual.row<F>(first_row + r) + place, count);
+      if (float32_out) write_some<Float32>(out.row<Float32>(first_row + r) + place, count, v);
+      else write_some<F>(out.row<F>(first_row + r) + place, count, v);
     }
   }
 }
 
-template <class F>
-void run_linear(const LinearArguments& a, Worker& worker) {
-  const long num_rows = *a.num_rows, depth = a.weight.depth<F>(), num_pairs = a.weight.num_pairs();
-  const long row_size = round_up(depth, kRun), step_bytes = kPanel * F::kPack * sizeof(Stored<F>);
-  const long block_tiles =
-      std::clamp<long>(kBlockBytes / (row_size * sizeof(Operand<F>) * kTileRows), kMinBlockTiles, kMaxBlockTiles);
-  const long num_tiles = ceil_div(num_rows, kTileRows), num_blocks = ceil_div(num_tiles, block_tiles);
-  auto* operands = reinterpret_cast<Operand<F>*>(worker.scratch(block_tiles * kTileRows * row_size * sizeof(Operand<F>)));
+template <class F, class Product>
+void run_linear(const LinearArguments& a, Product product, Worker& worker) {
+  constexpr int kRows = Product::kRows;
+  const long num_rows = *a.num_rows, num_pairs = a.weight.num_pairs(), panel_bytes = a.weight.panel_bytes<F>();
+  const long row_bytes = product.row_bytes();
+  const long block_tiles = std::clamp(kBlockBytes / row_bytes, kMinBlockRows, kMaxBlockRows) / kRows;
+  const long num_tiles = ceil_div(num_rows, kRows), blocks_per_head = ceil_div(num_tiles, block_tiles);
+  const long num_blocks = a.grouping.num_blocks ? *a.grouping.num_blocks : blocks_per_head * std::max<long>(a.num_heads, 1);
+  auto block_at = [&](long index) {
+    if (a.grouping.num_blocks) return a.grouping.blocks[index];
+    auto start = [&](long part) { return int32_t(part_start(num_rows, num_tiles, part_start(num_tiles, blocks_per_head, part))); };
+    const long part = index % blocks_per_head;
+    return Block{int32_t(index / blocks_per_head), start(part), start(part + 1) - start(part)};
+  };
+  const long operand_bytes = block_tiles * kRows * row_bytes, width = round_up(a.weight.in_features, kLanes);
+  char* spare = worker.scratch(product.spare_bytes() + operand_bytes + 2 * width * sizeof(Stored<F>));
+  char* operands = spare + product.spare_bytes();
+  auto* reordered = reinterpret_cast<Stored<F>*>(operands + operand_bytes);
 
   long prepared = -1;
-  int starts[kMaxBlockTiles + 1], count = 0;  // the prepared block's tiles, by first row
+  Block block{};
+  int starts[kMaxBlockRows / kRows + 1], count = 0;  // the prepared block's tiles, by first row
   worker.for_each(num_blocks * num_pairs, [&](long task) {
-    const long block = task / num_pairs, pair = task % num_pairs;
-    auto operand = [&](int t) { return operands + (starts[t] - starts[0]) * row_size; };
-    if (block != prepared) {
-      const long first = part_start(num_tiles, num_blocks, block);
-      count = part_start(num_tiles, num_blocks, block + 1) - first;
-      for (int t = 0; t <= count; t++) starts[t] = part_start(num_rows, num_tiles, first + t);
-      for (int t = 0; t < count; t++) prepare_tile<F>(a, starts[t], starts[t + 1] - starts[t], operand(t));
-      prepared = block;
+    const long pair = task % num_pairs;
+    if (task / num_pairs != prepared) {
+      block = block_at(prepared = task / num_pairs);
+      count = ceil_div(block.num_rows, kRows);
+      for (int t = 0; t <= count; t++) starts[t] = part_start(block.num_rows, count, t);
+      for (int t = 0; t < count; t++) {
+        for (int r = starts[t]; r < starts[t + 1]; r++) {
+          const long row = a.grouping.tokens ? a.grouping.tokens[block.first_row + r] : block.first_row + r;
+          const RowReader<F> read = input_row<F>(a, row, block.expert, reordered);
+          product.prepare(read, row, starts[t + 1] - starts[t], r - starts[t], operands + starts[t] * row_bytes);
+        }
+      }
     }
-    const WholePanels<F> panels{{a.weight.panel<F>(pair), a.weight.panel<F>(num_pairs + pair)}};
-    const long panel_bytes = depth / F::kPack * step_bytes;
+    const long panels[2] = {2 * block.expert * num_pairs + pair, (2 * block.expert + 1) * num_pairs + pair};
+    product.open(panels, spare);
     for (int t = 0; t < count; t++) {
       // Several tiles share the work of fetching the next pair, so that memory is busy all through the arithmetic.
       const long lead = count == 1 ? kLeadBytes : panel_bytes + panel_bytes * t / count;
-      const Lookahead ahead{{(const char*)panels.start[0] + lead, (const char*)panels.start[1] + lead},
-                            ceil_div(step_bytes, count)};
-      alignas(64) float sums[kTileRows * 2 * kPanel];
-      const int rows = starts[t + 1] - starts[t];
-      tile<F>(rows, operand(t), depth, panels, kRun, ahead, sums, 2 * kPanel);
-      finish_tile<F>(a, starts[t], rows, pair, sums);
+      const Lookahead ahead{{a.weight.data + panels[0] * panel_bytes + lead, a.weight.data + panels[1] * panel_bytes + lead},
+                            ceil_div(product.step_bytes(), count)};
+      alignas(64) float sums[kRows * 2 * kPanel];
+      product.multiply(starts[t + 1] - starts[t], operands + starts[t] * row_bytes, panels, ahead, sums);
+      finish_tile<F>(a, block.expert, block.first_row + starts[t], starts[t + 1] - starts[t], pair, sums);
     }
   });
-}
-
-struct PackArguments {
-  Matrix source;
-  int64_t first_column, num_columns;
-  Weight weight;  // zeroed
-};
-
-struct EmbeddingArguments {
-  const int32_t* num_rows;
-  const int32_t* ids;
-  Matrix out;
-  Weight weight;
-};
-
-// Copies between a row of values and one column of a panel, in whole packs where it can.
-template <class F, bool kIntoPanel>
-INLINE void copy_column(const Weight& weight, long column, Stored<F>* row) {
-  Stored<F>* place = weight.panel<F>(column / kPanel) + column % kPanel * F::kPack;
-  auto copy = [&](long k, size_t bytes) {
-    kIntoPanel ? std::memcpy(place + k * kPanel, row + k, bytes) : std::memcpy(row + k, place + k * kPanel, bytes);
-  };
-  long k = 0;
-  for (const long width = weight.in_features; k + F::kPack <= width; k += F::kPack) copy(k, F::kPack * sizeof *row);
-  if (k < weight.in_features) copy(k, sizeof *row);
 }
 
 }  // namespace
 
 EXPORT void linear(const LinearArguments& a, Worker& worker) {
-  with_format(a.weight.format, [&](auto format) { run_linear<decltype(format)>(a, worker); });
-}
-
-EXPORT void pack_linear(const PackArguments& a, Worker& worker) {
   with_format(a.weight.format, [&](auto format) {
     using F = decltype(format);
-    worker.for_each(ceil_div(a.num_columns, kPanel), [&](long task) {
-      for (long row = task * kPanel; row < std::min<long>((task + 1) * kPanel, a.num_columns); row++)
-        copy_column<F, true>(a.weight, a.first_column + row, a.source.row<F>(row));
-    });
-  });
-}
-
-EXPORT void embedding(const EmbeddingArguments& a, Worker& worker) {
-  with_format(a.weight.format, [&](auto format) {
-    using F = decltype(format);
-    worker.for_each(*a.num_rows, [&](long row) { copy_column<F, false>(a.weight, a.ids[row], a.out.row<F>(row)); });
+#if !defined(ISA_PORTABLE)
+    if (a.in_integers) return run_linear<F>(a, IntegerProduct<F>{a}, worker);
+#endif
+    run_linear<F>(a, FloatProduct<F>{a, {}}, worker);
   });
 }

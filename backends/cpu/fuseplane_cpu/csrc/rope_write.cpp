@@ -1,4 +1,4 @@
-// Rotary embedding and the KV cache write: either alone, or both in one pass.
+// Rotary embedding, with or without a norm of each head before it, and the KV cache write: alone, or in one pass.
 #include "pages.h"
 #include "team.h"
 
@@ -10,13 +10,20 @@ struct RopeWriteArguments {
   const int32_t* positions;
   const float* cos_sin;  // null: no rotation, and no query
   int64_t rotated_size, interleaved, queries_per_key;
+  Norm query_norm, key_norm;
   const int32_t* slots;  // null: the key goes to `key_out`, and only the sizes in `pages` count
   Pages pages;
 };
 
 template <class F>
-void rotate(const RopeWriteArguments& a, long token, const Stored<F>* from, Stored<F>* to) {
+void rotate(const RopeWriteArguments& a, long token, const Norm& norm, const Stored<F>* from, Stored<F>* to) {
   const long size = a.pages.head_size, pairs = a.rotated_size / 2;
+  Stored<F> normalised[kMaxHeadSize];
+  if (norm.weight) {
+    const RowReader<F> read(from, size, norm);
+    for (long i = 0; i < size; i += kLanes) F::write(normalised + i, read(i));
+    from = normalised;
+  }
   const float *cos = a.cos_sin + a.positions[token] * a.rotated_size, *sin = cos + pairs;
   if (a.interleaved) {
     float x[kMaxHeadSize];
@@ -38,25 +45,38 @@ void rotate(const RopeWriteArguments& a, long token, const Stored<F>* from, Stor
   std::copy(from + a.rotated_size, from + size, to + a.rotated_size);
 }
 
-template <class F>
-void write_token(const RopeWriteArguments& a, long token, long head, const Stored<F>* key) {
+template <class F, class Number>
+void scatter(const RopeWriteArguments& a, long token, long head, const Number* key, const Number* value) {
   const Pages& pages = a.pages;
   const int slot = a.slots[token], offset = slot % pages.block_size, size = pages.head_size, columns = pages.key_columns();
-  Stored<F>* page = pages.page<F>(slot / pages.block_size, head);
-  Stored<F>* keys = pages.keys<F>(page, offset) + offset % kPanel * F::kPack;
+  Number* page = reinterpret_cast<Number*>(pages.page(slot / pages.block_size, head));
+  Number* keys = page + pages.keys(offset) + offset % kPanel * F::kPack;
   for (int d = 0; d < size; d += F::kPack) std::memcpy(keys + d * columns, key + d, F::kPack * sizeof *key);
+  if (pages.latent_size) return;
 
   // Values are multiplied a pack at a time. A sequence's last token must not be packed with a stale NaN.
   const bool ends_run = token + 1 == *a.num_rows || a.slots[token + 1] != slot + 1;
   const bool clears_partner = F::kPack == 2 && offset % 2 == 0 && ends_run;
-  const Stored<F>* value = a.value.row<F>(token) + head * size;
   for (int d = 0; d < size; d += kPanel) {
-    Stored<F>* to = pages.values<F>(page, d / kPanel) + panel_index<F>(offset, 0);
+    Number* to = page + pages.values(d / kPanel) + panel_index<F>(offset, 0);
     for (int column = 0; column < std::min(kPanel, size - d); column++) {
       to[column * F::kPack] = value[d + column];
       if (clears_partner) to[column * F::kPack + 1] = 0;
     }
   }
+}
+
+template <class F>
+void write_token(const RopeWriteArguments& a, long token, long head, const Stored<F>* key) {
+  const long size = a.pages.head_size;
+  const Stored<F>* value = a.pages.latent_size ? key : a.value.row<F>(token) + head * size;
+  if (!a.pages.fp8) return scatter<F>(a, token, head, key, value);
+  uint8_t key_codes[kMaxHeadSize], value_codes[kMaxHeadSize];
+  for (long d = 0; d < size; d += kLanes) {
+    store(key_codes + d, to_float8(read_some<F>(key + d, size - d) / float(a.pages.key_scale)));
+    store(value_codes + d, to_float8(read_some<F>(value + d, size - d) / float(a.pages.value_scale)));
+  }
+  scatter<F>(a, token, head, key_codes, value_codes);
 }
 
 template <class F>
@@ -71,8 +91,8 @@ void run_rope_write(const RopeWriteArguments& a, Worker& worker) {
       Stored<F> rotated[kMaxHeadSize];
       if (a.cos_sin) {
         for (long q = head * a.queries_per_key; q < (head + 1) * a.queries_per_key; q++)
-          rotate<F>(a, token, a.query.row<F>(token) + q * size, a.query_out.row<F>(token) + q * size);
-        rotate<F>(a, token, key, a.slots ? rotated : a.key_out.row<F>(token) + head * size);
+          rotate<F>(a, token, a.query_norm, a.query.row<F>(token) + q * size, a.query_out.row<F>(token) + q * size);
+        rotate<F>(a, token, a.key_norm, key, a.slots ? rotated : a.key_out.row<F>(token) + head * size);
         key = rotated;
       }
       if (a.slots) write_token<F>(a, token, head, key);

@@ -6,10 +6,17 @@ namespace {
 
 struct RowArguments {
   const int32_t* num_rows;
-  Matrix x, y, out;  // `y` is the other addend, the norm's weight, or the row numbers
-  int64_t width, format;  // of `out`
+  Matrix x, y, out;  // `y` is the other addend, the row numbers, or the scales
+  int64_t width, format;  // the width of `out`, and the format of `x`
+  Norm norm;
   int64_t group;  // values normalised together
-  double eps;
+};
+
+// The same bytes of each head, from one row to another.
+struct CopyArguments {
+  const int32_t* num_rows;
+  Matrix from, to;
+  int64_t num_heads, from_head_bytes, to_head_bytes, bytes;
 };
 
 template <class Body>
@@ -42,12 +49,8 @@ EXPORT void rms_norm(const RowArguments& a, Worker& worker) {
   for_each_row(a, worker, [&](auto format, long row) {
     using F = decltype(format);
     for (long start = 0; start < a.width; start += a.group) {
-      const Stored<F>* x = a.x.row<F>(row) + start;
-      const float inverse = inverse_rms<F>(x, a.group, a.eps);
-      for (long i = 0, left = a.group; left > 0; i += kLanes, left -= kLanes) {
-        Vec v = normalised<F>(read_some<F>(x + i, left), inverse, read_some<F>(a.y.row<F>(0) + i, left));
-        write_some<F>(a.out.row<F>(row) + start + i, left, v);
-      }
+      const RowReader<F> read(a.x.row<F>(row) + start, a.group, a.norm);
+      for (long i = 0; i < a.group; i += kLanes) write_some<F>(a.out.row<F>(row) + start + i, a.group - i, read(i));
     }
   });
 }
@@ -56,5 +59,32 @@ EXPORT void take_rows(const RowArguments& a, Worker& worker) {
   for_each_row(a, worker, [&](auto format, long row) {
     using F = decltype(format);
     std::copy_n(a.x.row<F>(reinterpret_cast<const int32_t*>(a.y.data)[row]), a.width, a.out.row<F>(row));
+  });
+}
+
+// `ops.quantize` to int8. With a stride, `y` takes each token's scale; without one, it holds the static scale.
+EXPORT void quantize_int8(const RowArguments& a, Worker& worker) {
+  for_each_row(a, worker, [&](auto format, long row) {
+    using F = decltype(format);
+    const RowReader<F> read(a.x.row<F>(row), a.width, Norm{});
+    float& scale = *a.y.row<Float32>(row);
+    if (a.y.row_bytes) {
+      Vec peak = {};
+      for (long i = 0; i < a.width; i += kLanes) peak = vmax(peak, magnitude(read(i)));
+      scale = std::max(lane_max(peak) / 127, 1.f / (512 * 127));
+    }
+    for (long i = 0; i < a.width; i += kLanes) {
+      const LaneBytes codes = narrow(nearest(vmax(vmin(read(i) / scale, splat(127)), splat(-127))));
+      std::memcpy(a.out.data + row * a.out.row_bytes + i, &codes, std::min<long>(kLanes, a.width - i));
+    }
+  });
+}
+
+EXPORT void copy_heads(const CopyArguments& a, Worker& worker) {
+  worker.for_each(*a.num_rows, [&](long row) {
+    for (long head = 0; head < a.num_heads; head++) {
+      char* to = a.to.data + row * a.to.row_bytes + head * a.to_head_bytes;
+      std::memcpy(to, a.from.data + row * a.from.row_bytes + head * a.from_head_bytes, a.bytes);
+    }
   });
 }

@@ -91,7 +91,7 @@ INLINE Vec noise(Bits ids, uint64_t key) {
     ids = (ids ^ ids >> 15) * 0x735a2d97;
     ids ^= ids >> 15;
   }
-  return -log((__builtin_convertvector((Ints)(ids >> 9), Vec) + 0.5f) * 0x1p-23f);
+  return -log((to_floats((Ints)(ids >> 9)) + 0.5f) * 0x1p-23f);
 }
 
 long draw(const SampleArguments& a, long row, const float* logits, Candidates c) {

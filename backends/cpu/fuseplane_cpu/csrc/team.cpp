@@ -81,13 +81,13 @@ EXPORT void run(const Instruction* instructions, int64_t length, const Threads* 
 
 EXPORT const char* source_digest() { return SOURCE_DIGEST; }
 
-// How many of avx2, avx512 and avx512_bf16, in that order, this processor and its operating system can run.
+// How many of avx2, avx512, avx512_vnni and avx512_bf16, in that order, this processor and its operating system can run.
 EXPORT int x86_level() {
 #if defined(__x86_64__)
   if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return 0;
   if (!__builtin_cpu_supports("avx512bw") || !__builtin_cpu_supports("avx512dq") || !__builtin_cpu_supports("avx512vl"))
     return 1;
-  return __builtin_cpu_supports("avx512bf16") ? 3 : 2;
+  return !__builtin_cpu_supports("avx512vnni") ? 2 : !__builtin_cpu_supports("avx512bf16") ? 3 : 4;
 #else
   return 0;
 #endif

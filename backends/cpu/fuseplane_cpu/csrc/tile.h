@@ -50,7 +50,7 @@ INLINE void accumulate(Vec (&sums)[kRows][kVectors], const Operand<F>* x, const 
       UNROLL for (int v = 0; v < kVectors; v++) {
         const Stored<F>* from = w[v];
         // Hides that both halves come from one load: keeping it in a register would spill a sum.
-        if (F::kPack > 1) asm("" : "+r"(from) : "i"(0));
+        if (F::kPack > 1) asm("" : "+r"(from));
         if constexpr (F::kPack == 1) columns[v] = F::read(from);
         else columns[v] = (Vec)(k ? load<Bits>(w[v]) & 0xffff0000 : load<Bits>(from) << 16);
       }

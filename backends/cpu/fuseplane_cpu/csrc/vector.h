@@ -1,7 +1,7 @@
 // Vectors of the build's width, and arithmetic on them. Every intrinsic that the kernels use is in this file.
 //
-// The build defines one of ISA_AVX512_BF16, ISA_AVX512, ISA_AVX2 and ISA_PORTABLE. It also turns off contraction on
-// x86, so a result is rounded where the source says, however the compiler has inlined it.
+// The build defines one of ISA_AVX512_BF16, ISA_AVX512_VNNI, ISA_AVX512, ISA_AVX2 and ISA_PORTABLE. It also turns off
+// contraction on x86, so a result is rounded where the source says, however the compiler has inlined it.
 #pragma once
 
 #include <algorithm>
@@ -10,6 +10,9 @@
 #include <cstring>
 
 #if defined(ISA_AVX512_BF16)
+#define ISA_AVX512_VNNI
+#endif
+#if defined(ISA_AVX512_VNNI)
 #define ISA_AVX512
 #endif
 #if defined(INTRINSICS_HEADER)
@@ -34,6 +37,9 @@ typedef float Vec __attribute__((vector_size(4 * kLanes)));
 typedef int32_t Ints __attribute__((vector_size(4 * kLanes)));
 typedef uint32_t Bits __attribute__((vector_size(4 * kLanes)));
 typedef uint16_t Halves __attribute__((vector_size(2 * kLanes)));
+typedef int16_t Shorts __attribute__((vector_size(4 * kLanes)));
+typedef int8_t Bytes __attribute__((vector_size(4 * kLanes)));
+typedef int8_t LaneBytes __attribute__((vector_size(kLanes)));
 
 constexpr long ceil_div(long a, long b) { return (a + b - 1) / b; }
 constexpr long round_up(long a, long b) { return ceil_div(a, b) * b; }
@@ -87,6 +93,12 @@ INLINE Vec multiply_add(Vec a, Vec b, Vec c) { return _mm512_fmadd_ps(a, b, c); 
 INLINE Bits widen(Halves h) { return (Bits)_mm512_cvtepu16_epi32((__m256i)h); }
 INLINE Vec from_float16(Halves h) { return _mm512_cvtph_ps((__m256i)h); }
 INLINE Halves to_float16(Vec v) { return (Halves)_mm512_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT); }
+INLINE Ints widen(LaneBytes b) { return (Ints)_mm512_cvtepi8_epi32((__m128i)b); }
+// Each sums neighbouring products: of unsigned and signed bytes, saturating; and of signed 16-bit numbers.
+INLINE Shorts dot_byte_pairs(Bits a, Bits b) { return (Shorts)_mm512_maddubs_epi16((__m512i)a, (__m512i)b); }
+INLINE Ints dot_short_pairs(Shorts a, Shorts b) { return (Ints)_mm512_madd_epi16((__m512i)a, (__m512i)b); }
+// Byte by byte, `a` negated where `b` is negative. Where `b` is 0 it may be anything.
+INLINE Bits with_signs(Bits a, Bits b) { return (Bits)((Bytes)b < 0 ? -(Bytes)a : (Bytes)a); }
 
 #elif defined(ISA_AVX2)
 
@@ -94,11 +106,19 @@ INLINE Vec multiply_add(Vec a, Vec b, Vec c) { return _mm256_fmadd_ps(a, b, c); 
 INLINE Bits widen(Halves h) { return (Bits)_mm256_cvtepu16_epi32((__m128i)h); }
 INLINE Vec from_float16(Halves h) { return _mm256_cvtph_ps((__m128i)h); }
 INLINE Halves to_float16(Vec v) { return (Halves)_mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT); }
+INLINE Ints widen(LaneBytes b) {
+  typedef int64_t Pair __attribute__((vector_size(16)));
+  return (Ints)_mm256_cvtepi8_epi32((__m128i)Pair{(int64_t)b, 0});
+}
+INLINE Shorts dot_byte_pairs(Bits a, Bits b) { return (Shorts)_mm256_maddubs_epi16((__m256i)a, (__m256i)b); }
+INLINE Ints dot_short_pairs(Shorts a, Shorts b) { return (Ints)_mm256_madd_epi16((__m256i)a, (__m256i)b); }
+INLINE Bits with_signs(Bits a, Bits b) { return (Bits)_mm256_sign_epi8((__m256i)a, (__m256i)b); }
 
 #else
 
 INLINE Vec multiply_add(Vec a, Vec b, Vec c) { return a * b + c; }
 INLINE Bits widen(Halves h) { return __builtin_convertvector(h, Bits); }
+INLINE Ints widen(LaneBytes b) { return __builtin_convertvector(b, Ints); }
 
 INLINE Vec from_float16(Halves h) {
   Bits bits = widen(h), magnitude = bits & 0x7fff;
@@ -118,6 +138,34 @@ INLINE Halves to_float16(Vec v) {
 }
 
 #endif
+
+#if defined(ISA_AVX512_VNNI)
+// Each lane of `a` holds four unsigned bytes, and of `b` four signed ones.
+INLINE Ints dot_quads(Bits a, Bits b, Ints sum) { return (Ints)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)a, (__m512i)b); }
+#endif
+
+INLINE Vec to_floats(Ints v) { return __builtin_convertvector(v, Vec); }
+INLINE Vec magnitude(Vec v) { return (Vec)((Bits)v & 0x7fffffff); }
+// The low byte of each is that of the nearest integer, or at a tie the even one. For magnitudes below 2^22.
+INLINE Ints nearest(Vec v) { return (Ints)(v + 0x1.8p23f) - 0x4b400000; }
+INLINE LaneBytes narrow(Ints v) { return __builtin_convertvector(v, LaneBytes); }
+
+// A small float with a sign, `kExponent` and `kMantissa` bits, at the top of each lane. It has no infinity or NaN.
+template <int kExponent, int kMantissa>
+INLINE Vec from_minifloat(Bits top) {
+  constexpr int kBias = (1 << (kExponent - 1)) - 1;
+  constexpr uint32_t kField = ((1u << (kExponent + kMantissa)) - 1) << (31 - kExponent - kMantissa);
+  const Vec normal = (Vec)(((top & kField) >> (8 - kExponent)) + ((127u - kBias) << 23));
+  // Read as a normal number, a subnormal one is halved and gains a leading 1. Undoing that gives the smaller value.
+  return (Vec)((Bits)vmin(normal, normal + normal - 2.f / (1 << kBias)) | (top & 0x80000000));
+}
+
+// E4M3, rounded to the nearest and clamped.
+INLINE LaneBytes to_float8(Vec v) {
+  const Vec size = vmin(magnitude(v), splat(448));
+  const Bits normal = ((Bits)size - (120u << 23) + 0x7ffff + ((Bits)size >> 20 & 1)) >> 20;
+  return narrow((size < 0x1p-6f ? nearest(size * 512) : (Ints)normal) | (Ints)((Bits)v >> 24 & 0x80));
+}
 
 INLINE Vec from_bfloat16(Halves h) { return (Vec)(widen(h) << 16); }
 
@@ -155,7 +203,8 @@ INLINE Vec log(Vec x) {
   Vec mantissa = (Vec)((Bits)x - ((Bits)exponent << 23));
   Vec s = (mantissa - 1.f) / (mantissa + 1.f), square = s * s, series = splat(2.f / 9);
   UNROLL for (int odd = 7; odd > 0; odd -= 2) series = multiply_add(series, square, splat(2.f / odd));
-  return multiply_add(__builtin_convertvector(exponent, Vec), splat(0.69314718f), series * s);
+  return multiply_add(to_floats(exponent), splat(0.69314718f), series * s);
 }
 
-INLINE Vec silu(Vec x) { return x / (1.f + exp2(vmin(x * -kLog2E, splat(126.f)))); }
+INLINE Vec one_plus_exp(Vec x) { return 1.f + exp2(vmin(x * kLog2E, splat(126.f))); }
+INLINE Vec silu(Vec x) { return x / one_plus_exp(-x); }

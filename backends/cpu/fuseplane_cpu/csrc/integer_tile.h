@@ -1,0 +1,136 @@
+// The matrix product in integers: int8 or int4 weights times activations rounded to int8, a run of kRun at a time.
+//
+// Each run is summed exactly, scaled, and added to a float32 total in order, so here too an output does not depend on
+// its neighbours. The portable build has no byte products, and decodes these weights instead.
+#pragma once
+
+#include "weight.h"
+
+#if !defined(ISA_PORTABLE)
+
+#if defined(ISA_AVX512_VNNI)
+constexpr int kIntegerRows = 12, kInt8Offset = 128;  // VNNI wants the weights unsigned
+#else
+constexpr int kIntegerRows = kLanes / 2, kInt8Offset = 0;
+#endif
+
+// One row's share of one run.
+struct IntegerRun {
+  int8_t codes[kRun];
+  float scale;
+  // Takes the weights' zero point out of the sum. If that varies, this is minus the codes' sum, in the low 16 bits.
+  int32_t correction;
+
+  INLINE void finish(const Weight& w, float run_scale, int sum) {
+    scale = run_scale;
+    correction = w.zeros ? uint16_t(-sum) : -sum * (w.element == kInt4 ? 8 : kInt8Offset);
+  }
+
+  template <class Read>
+  INLINE void round(const Weight& w, long k, const Read& read) {
+    Vec values[kRun / kLanes], peak = {};
+    UNROLL for (int v = 0; v < kRun / kLanes; v++) values[v] = read(k + v * kLanes), peak = vmax(magnitude(values[v]), peak);
+    const float top = std::max(lane_max(peak), 1e-30f), inverse = 127 / top;
+    Ints sum = {};
+    UNROLL for (int v = 0; v < kRun / kLanes; v++) {
+      const Ints rounded = nearest(values[v] * inverse);
+      store(codes + v * kLanes, narrow(rounded));
+      sum += rounded;
+    }
+    finish(w, top * (1.f / 127), int(lane_sum(to_floats(sum))));
+  }
+
+  INLINE void copy(const Weight& w, const int8_t* from, long count, float run_scale) {
+    int sum = 0;
+    for (int i = 0; i < kRun; i++) sum += codes[i] = i < count ? from[i] : 0;
+    finish(w, run_scale, sum);
+  }
+};
+
+// Adds one run's products to `sums`. `w` points at the run in two vectors' worth of columns.
+template <int kBits, int kRows>
+INLINE void accumulate_run(Ints (&sums)[kRows][2], const IntegerRun* x, const char* const (&w)[2]) {
+  auto each = [&](int quad, auto body) {
+    Bits weights[2];
+    UNROLL for (int v = 0; v < 2; v++) {
+      const Bits word = load<Bits>(w[v] + quad * kBits / 8 * kStepBytes);
+      weights[v] = kBits == 8 ? word ^ kInt8Offset * 0x01010101u : word >> quad % 2 * 4 & 0x0f0f0f0f;
+    }
+    UNROLL for (int r = 0; r < kRows; r++) {
+      const Bits values = Bits{} + load<uint32_t>(x[r].codes + 4 * quad);
+      UNROLL for (int v = 0; v < 2; v++) body(r, v, weights[v], values);
+    }
+  };
+  // Unrolled any further, the compiler reorders the sums and spills them.
+  auto all = [&](auto body) {
+    _Pragma("GCC unroll 1") for (int quad = 0; quad < kRun / 4; quad += 2) each(quad & ~1, body), each(quad | 1, body);
+  };
+#if defined(ISA_AVX512_VNNI)
+  all([&](int r, int v, Bits weights, Bits values) { sums[r][v] = dot_quads(weights, values, sums[r][v]); });
+#else
+  if constexpr (kBits == 8) {
+    // Moving the weights' signs to the activations keeps a pair of products within 16 bits.
+    all([&](int r, int v, Bits weights, Bits values) {
+      sums[r][v] += dot_short_pairs(dot_byte_pairs(with_signs(weights, weights), with_signs(values, weights)), Shorts{} + 1);
+    });
+  } else {
+    Shorts halves[kRows][2] = {};  // 16 products of at most 15 * 127
+    all([&](int r, int v, Bits weights, Bits values) { halves[r][v] += dot_byte_pairs(weights, values); });
+    UNROLL for (int r = 0; r < kRows; r++) UNROLL for (int v = 0; v < 2; v++) sums[r][v] += dot_short_pairs(halves[r][v], Shorts{} + 1);
+  }
+#endif
+}
+
+// out[row][0..32) = x[row] . the two panels, where `x` is [run][row].
+template <int kBits, int kRows>
+__attribute__((noinline)) void integer_tile_of(
+    const IntegerRun* x, const Weight& weight, const long (&panels)[2], Lookahead ahead, float* __restrict out) {
+  constexpr int kPerPanel = kPanel / kLanes, kRunBytes = kRun * kPanel * kBits / 8;
+  const Weight w = weight;
+  const long num_runs = ceil_div(w.in_features, kRun), runs_per_group = ceil_div(w.group_size, kRun);
+  UNROLL for (int i = 0; i < kRows * 2 * kPanel; i += kLanes) store(out + i, Vec{});
+  UNROLL for (int first = 0; first < 2 * kPerPanel; first += 2) {
+    const char* codes[2];
+    long places[2];
+    UNROLL for (int v = 0; v < 2; v++) {
+      const long panel = panels[(first + v) / kPerPanel], column = (first + v) % kPerPanel * kLanes;
+      codes[v] = w.data + panel * num_runs * kRunBytes + 4 * column;
+      places[v] = panel * w.num_groups * kPanel + column;
+    }
+    const IntegerRun* rows = x;
+    for (long run = 0, left = runs_per_group; run < num_runs; run++, rows += kRows) {
+      Ints sums[kRows][2];
+      UNROLL for (int v = 0; v < 2; v++) {
+        if ((first + v) % kPerPanel == 0) {
+          const char*& next = ahead.next[(first + v) / kPerPanel];
+          UNROLL for (int step = 0; step < kRunBytes / kStepBytes; step++) __builtin_prefetch(next, 0, 2), next += ahead.bytes_per_step;
+          __builtin_prefetch(w.scales + (places[v] + 32 * kPanel) * w.scale_bytes(), 0, 2);
+        }
+        if (w.zeros) {
+          const Shorts zeros = (Shorts)(w.zeros_at<kBits>(places[v]) + (kBits == 8 ? kInt8Offset : 0));
+          UNROLL for (int r = 0; r < kRows; r++) sums[r][v] = dot_short_pairs(zeros, (Shorts)(Ints{} + rows[r].correction));
+        } else {
+          UNROLL for (int r = 0; r < kRows; r++) sums[r][v] = Ints{} + rows[r].correction;
+        }
+      }
+      accumulate_run<kBits>(sums, rows, codes);
+      UNROLL for (int v = 0; v < 2; v++) {
+        const Vec scales = w.scales_at(places[v]);
+        UNROLL for (int r = 0; r < kRows; r++) {
+          float* total = out + r * 2 * kPanel + (first + v) * kLanes;
+          store(total, multiply_add(to_floats(sums[r][v]), scales * rows[r].scale, load<Vec>(total)));
+        }
+        codes[v] += kRunBytes;
+      }
+      if (--left == 0) left = runs_per_group, places[0] += kPanel, places[1] += kPanel;
+    }
+  }
+}
+
+template <int kRows = kIntegerRows>
+INLINE void integer_tile(int rows, const IntegerRun* x, const Weight& w, const long (&panels)[2], Lookahead ahead, float* out) {
+  if (rows == kRows) (w.element == kInt4 ? integer_tile_of<4, kRows> : integer_tile_of<8, kRows>)(x, w, panels, ahead, out);
+  else if constexpr (kRows > 1) integer_tile<kRows - 1>(rows, x, w, panels, ahead, out);
+}
+
+#endif

@@ -1,0 +1,111 @@
+"""Repacking a weight, once, into the order in which the kernels read it (weight.h)."""
+
+from collections.abc import Iterable, Sequence
+from itertools import accumulate, islice
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fuseplane.backend import LinearTensors, LinearWeight, WeightScheme
+from fuseplane_cpu.instruction import FORMATS, Instruction, matrix
+from fuseplane_cpu.runtime import CpuRuntime
+
+PANEL, RUN = 16, 32  # kPanel and kRun in tile.h
+_ELEMENTS = {"int8": 1, "int4": 2, "fp8": 3, "nvfp4": 4, "mxfp4": 4}  # `Element` in weight.h
+_ROWS_AT_ONCE = 64 * PANEL
+
+
+def round_up(value: int, multiple: int) -> int:
+    return -(-value // multiple) * multiple
+
+
+def pack(spec: LinearWeight, parts: Iterable[LinearTensors], runtime: CpuRuntime) -> tuple[Any, ...]:
+    """The fields of `Weight`."""
+    count, columns = max(spec.num_experts, 1), round_up(spec.out_features, 2 * PANEL)
+    bias = torch.zeros(count, columns, dtype=torch.float32) if spec.has_bias else None
+    packer = (
+        _Quantized(spec, spec.scheme, count * columns, runtime)
+        if spec.scheme
+        else _Dense(spec, count * columns, runtime)
+    )
+    remaining = iter(parts)
+    for expert in range(count):
+        own = list(islice(remaining, len(spec.widths)))
+        packer.add(own, expert * columns)
+        if bias is not None:
+            bias[expert, : spec.out_features] = torch.cat([part.bias for part in own if part.bias is not None])
+    return *packer.fields, bias
+
+
+class _Dense:
+    def __init__(self, spec: LinearWeight, columns: int, runtime: CpuRuntime) -> None:
+        self._runtime = runtime
+        data = runtime.arena.take(columns * round_up(spec.in_features, 2) * spec.dtype.itemsize)
+        self.fields = (data, spec.in_features, spec.out_features, FORMATS[spec.dtype], *[0] * 7)
+
+    def add(self, parts: Sequence[LinearTensors], first_column: int) -> None:
+        starts = accumulate((len(part.weight) for part in parts), initial=first_column)
+        self._runtime.run(
+            *(
+                Instruction("pack_linear", matrix(part.weight.contiguous()), start, len(part.weight), self.fields, None)
+                for part, start in zip(parts, starts, strict=False)
+            )
+        )
+
+
+class _Quantized:
+    def __init__(self, spec: LinearWeight, scheme: WeightScheme, columns: int, runtime: CpuRuntime) -> None:
+        def take(count: int, dtype: torch.dtype, *column: int) -> Tensor:
+            shape = torch.Size((columns // PANEL, count, PANEL, *column))
+            return runtime.arena.take(shape.numel() * dtype.itemsize).view(dtype).view(shape)
+
+        self._scheme, self._depth = scheme, round_up(spec.in_features, RUN)
+        groups = scheme.num_groups(spec.in_features)
+        scale_dtype = torch.bfloat16 if "fp4" in scheme.element else getattr(torch, scheme.scale_dtype)
+        self._codes = take(self._depth * scheme.bits // 32, torch.uint8, 4)
+        self._scales = take(groups, scale_dtype)
+        self._zeros = take(groups, torch.int8 if scheme.bits == 4 else torch.int16) if scheme.has_zeros else None
+        self._column_scales = torch.zeros(columns, dtype=torch.float32) if scheme.element == "nvfp4" else None
+        self.fields = (
+            *(self._codes, spec.in_features, spec.out_features, FORMATS[spec.dtype], _ELEMENTS[scheme.element]),
+            *(self._scales, self._zeros, self._column_scales),
+            *(FORMATS[scale_dtype], scheme.group_size or spec.in_features, groups),
+        )
+
+    def add(self, parts: Sequence[LinearTensors], first_column: int) -> None:
+        def joined(tensors: list[Any]) -> Tensor:
+            return torch.cat(tensors) if len(tensors) > 1 else torch.as_tensor(tensors[0])
+
+        codes = joined([part.weight.view(torch.uint8) for part in parts])
+        for start in range(0, len(codes), _ROWS_AT_ONCE):
+            _put(self._codes, first_column + start, self._steps(codes[start : start + _ROWS_AT_ONCE]))
+        scales = joined([part.scales.float() for part in parts if part.scales is not None])
+        _put(self._scales, first_column, torch.exp2(scales - 127) if self._scheme.element == "mxfp4" else scales)
+        if self._zeros is not None:
+            _put(self._zeros, first_column, joined([part.zeros for part in parts]))
+        if self._column_scales is not None:
+            each = [torch.full((len(part.weight),), part.global_scale) for part in parts]
+            self._column_scales[first_column : first_column + len(codes)] = joined(each)
+
+    def _steps(self, codes: Tensor) -> Tensor:
+        """[rows, steps, 4]."""
+        steps = torch.nn.functional.pad(codes, (0, self._depth * self._scheme.bits // 8 - codes.shape[1])).unflatten(
+            1, (-1, 4)
+        )
+        if self._scheme.bits == 8:
+            return steps
+        # Nibbles 0 1 2 3 4 5 6 7 become 0 4 1 5 2 6 3 7: swap the middle bytes, then the middle nibbles of each half.
+        words = steps.contiguous().view(torch.int32)
+        for shift, mask in ((8, 0x0000FF00), (4, 0x00F000F0)):
+            moved = (words ^ words >> shift) & mask
+            words = words ^ moved ^ moved << shift
+        return words.view(torch.uint8)
+
+
+def _put(panels: Tensor, first_column: int, rows: Tensor) -> None:
+    """Write [columns, count, ...] into [panels, count, PANEL, ...], from the start of a panel."""
+    padded = torch.cat((rows, rows.new_zeros(-len(rows) % PANEL, *rows.shape[1:])))
+    panels.narrow(0, first_column // PANEL, len(padded) // PANEL).copy_(
+        padded.unflatten(0, (-1, PANEL)).transpose(1, 2)
+    )
