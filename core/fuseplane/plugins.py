@@ -1,8 +1,11 @@
 """Finding the installed backends, and choosing a platform."""
 
-from collections.abc import Mapping
+import sys
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from importlib.metadata import entry_points
+from hashlib import sha256
+from importlib.metadata import EntryPoint, entry_points
+from pathlib import Path
 from typing import Any, Literal
 
 import pluggy
@@ -19,6 +22,7 @@ class Verdict:
     outcome: Literal["chosen", "skipped", "broken"]
     reason: str
     device: Device | None = None
+    is_unusable: bool = False  # its device is here, and cannot be run on
 
 
 class Plugins:
@@ -29,9 +33,11 @@ class Plugins:
         self._manager.add_hookspecs(hooks)
         self._platforms: list[Platform] = []
         self._broken: list[Verdict] = []
+        self._entries: list[EntryPoint] = []
         for entry in sorted(entry_points(group=ENTRY_POINT_GROUP), key=lambda entry: entry.name):
             try:
                 self._register(entry.name, entry.load())
+                self._entries.append(entry)
             except Exception as error:
                 self._broken.append(Verdict(entry.name, "broken", f"{type(error).__name__}: {brief(error)}"))
         self._platforms.sort(key=lambda platform: (-platform.priority, platform.name))
@@ -61,12 +67,7 @@ class Plugins:
 
     def survey(self, wanted: str | None, additional_config: Mapping[str, Mapping[str, Any]]) -> list[Verdict]:
         """What became of each platform, and why. At most one is chosen."""
-        if wanted is not None:
-            known = [name for platform in self._platforms for name in (platform.name, *platform.aliases)]
-            known += [verdict.name for verdict in self._broken]
-            if wanted not in known:
-                remedy = suggest(wanted, known, f"choose from {', '.join(known)}, or install its backend")
-                raise SettingsError(f"platform {wanted} is not installed; {remedy}")
+        self._check_installed(wanted)
         options = self._options(additional_config)
         verdicts: list[Verdict] = []
         for platform in self._platforms:
@@ -77,8 +78,54 @@ class Plugins:
                 verdicts.append(Verdict(platform.name, "skipped", f"platform {wanted} was asked for"))
         return verdicts + self._broken
 
-    def choose_device(self, wanted: str | None, additional_config: Mapping[str, Mapping[str, Any]]) -> Device:
-        """The chosen platform's device. Its warnings name each broken backend, which might have been chosen."""
+    def choose_device(
+        self,
+        wanted: str | None,
+        additional_config: Mapping[str, Mapping[str, Any]],
+        without: Sequence[str] = (),
+        may_be_absent: bool = False,
+    ) -> Device:
+        """The chosen platform's device. Its warnings name each backend that might have been chosen, and cannot be.
+
+        With `may_be_absent`, a platform that is asked for and has no device gives its example.
+        """
+        device = self._find_device(wanted, additional_config, may_be_absent)
+        examples = [platform.example for platform in self._platforms if platform.example]
+        known = sorted(device.libraries.union(*(example.libraries for example in examples)))
+        removed = {name.lower() for name in without}
+        for name in removed.difference(known):
+            remedy = suggest(name, known, f"choose from {', '.join(known)}" if known else "leave it out")
+            raise SettingsError(f"without names {name}, which no backend uses; {remedy}")
+        return replace(device, libraries=device.libraries - removed)
+
+    def devices(self, wanted: str | None = None) -> Iterator[Device]:
+        """A typical device of each platform: its example, or else the one that is here."""
+        self._check_installed(wanted)
+        options = self._options({})
+        for platform in sorted(self._platforms, key=lambda platform: platform.name):
+            if wanted is None or wanted in (platform.name, *platform.aliases):
+                device = platform.example or _probe(platform, options, None, asked_for=False).device
+                if device:
+                    yield replace(device, options=options)
+
+    def fusion_flags(self) -> list[str]:
+        """Those for which any platform has a cell."""
+        cells = (cell for device in self.devices() for cell in self.collect("fuseplane_fusion_support", device))
+        return list(dict.fromkeys(cell.flag for cell in cells))
+
+    def fingerprint(self) -> dict[str, str]:
+        """Each plugin's version and a digest of its Python source, so that an edit shows before a release does."""
+        prints = {}
+        for entry in self._entries:
+            source = Path(getattr(sys.modules.get(entry.module), "__file__", None) or "")
+            files = sorted(source.parent.rglob("*.py")) if source.name == "__init__.py" else [source]
+            digest = sha256(b"".join(file.read_bytes() for file in files if file.is_file())).hexdigest()
+            prints[entry.name] = f"{entry.dist.version if entry.dist else ''} {digest}"
+        return prints
+
+    def _find_device(
+        self, wanted: str | None, additional_config: Mapping[str, Mapping[str, Any]], may_be_absent: bool
+    ) -> Device:
         verdicts = self.survey(wanted, additional_config)
         for verdict in verdicts:
             if verdict.outcome == "chosen" and verdict.device:
@@ -87,14 +134,31 @@ class Plugins:
                     for one in verdicts
                     if one.outcome == "broken" and wanted is None
                 ]
-                return replace(verdict.device, warnings=(*broken, *verdict.device.warnings))
-        names = {wanted, *(platform.name for platform in self._platforms if wanted in platform.aliases)}
+                unused = [f"{one.name} was passed over: {one.reason}" for one in verdicts if one.is_unusable]
+                return replace(verdict.device, warnings=(*broken, *unused, *verdict.device.warnings))
+        asked = [platform for platform in self._platforms if wanted in (platform.name, *platform.aliases)]
+        if may_be_absent and (device := _planned_device(wanted, asked, verdicts)):
+            return replace(device, options=self._options(additional_config))
+        names = {wanted, *(platform.name for platform in asked)}
+        if any(platform.example for platform in asked):
+            reasons = dict.fromkeys(one.reason for one in verdicts if one.name in names)
+            raise PlatformError(
+                f"platform {wanted} cannot run here ({'; '.join(reasons)}); `fuseplane explain` shows its plan, "
+                "and --emulate (emulate=True) runs that plan on this machine"
+            )
         causes = [f"{one.name}: {one.reason}" for one in verdicts if wanted is None or one.name in names]
         subject = f"platform {wanted} cannot" if wanted else "no platform can"
         raise PlatformError(
             f"{subject} run here ({', '.join(causes) or 'no backend is installed'}); "
             "repair or install a backend, or choose one that `fuseplane backends` shows"
         )
+
+    def _check_installed(self, wanted: str | None) -> None:
+        names = [name for platform in self._platforms for name in (platform.name, *platform.aliases)]
+        known = dict.fromkeys(names + [verdict.name for verdict in self._broken])
+        if wanted is not None and wanted not in known:
+            remedy = suggest(wanted, known, f"choose from {', '.join(known)}, or install its backend")
+            raise SettingsError(f"platform {wanted} is not installed; {remedy}")
 
     def _options(self, given: Mapping[str, Mapping[str, Any]]) -> dict[str, Settings]:
         models = {name: model for answer in self._manager.hook.fuseplane_settings() for name, model in answer.items()}
@@ -110,6 +174,18 @@ class Plugins:
         return options
 
 
+def _planned_device(wanted: str | None, asked: Sequence[Platform], verdicts: Sequence[Verdict]) -> Device | None:
+    """The device to plan for, where none of the platforms that were asked for can run."""
+    if found := next((verdict.device for verdict in verdicts if verdict.is_unusable), None):
+        return found
+    ranked = sorted(asked, key=lambda platform: wanted not in (platform.name, *platform.stands_for))
+    if (example := next((platform.example for platform in ranked if platform.example), None)) is None:
+        return None
+    taken = "" if wanted == example.platform else f"{wanted} is taken as {example.platform}, and "
+    note = f"no {wanted} device is here, so {taken}the plan is for a typical one: {example.name}"
+    return replace(example, warnings=(note, *example.warnings))
+
+
 def _probe(platform: Platform, options: Mapping[str, Settings], winner: str | None, asked_for: bool) -> Verdict:
     try:
         found = platform.probe(options)
@@ -118,7 +194,7 @@ def _probe(platform: Platform, options: Mapping[str, Settings], winner: str | No
     except Exception as error:
         return Verdict(platform.name, "broken", f"its probe raised {type(error).__name__}: {brief(error)}")
     if isinstance(found, Unavailable):
-        return Verdict(platform.name, "skipped", found.reason)
+        return Verdict(platform.name, "skipped", found.reason, found.device, is_unusable=found.device is not None)
     device = replace(found, options=options)
     if winner is not None:
         return Verdict(platform.name, "skipped", f"{winner} comes first, by priority and then by name", device)

@@ -9,6 +9,7 @@ from fuseplane.backend import (
     Default,
     Device,
     Fusion,
+    Inductor,
     Kernel,
     LinearKernel,
     Platform,
@@ -33,7 +34,16 @@ def fuseplane_settings() -> Mapping[str, type[Settings]]:
 def fuseplane_defaults(device: Device) -> Sequence[Default] | None:
     if device.platform != NAME:
         return None
-    return [Default("max_num_batched_tokens", 512, "a longer step is no faster, and holds up those that decode")]
+    return [
+        Default("max_num_batched_tokens", 512, "a longer step is no faster, and holds up those that decode"),
+        Default("compilation_config.custom_ops", ["all"], "the native kernels need no compiling at start-up"),
+        Default(
+            "compilation_config.pass_config.rope_kvcache_fusion_max_token_num",
+            1 << 24,
+            "the fused kernel suits a step of any length",
+        ),
+        Default("kernel_config.enable_flashinfer_autotune", False, "the CPU has nothing to tune", is_required=True),
+    ]
 
 
 @hookimpl
@@ -74,7 +84,7 @@ def fuseplane_kernels(device: Device) -> Sequence[Kernel] | None:
 
 @hookimpl
 def fuseplane_fusion_support(device: Device) -> Sequence[Cell] | None:
-    if not has_kernels(device):
+    if device.platform != NAME:
         return None
     from fuseplane_cpu.fusions import CELLS
 
@@ -83,11 +93,17 @@ def fuseplane_fusion_support(device: Device) -> Sequence[Cell] | None:
 
 @hookimpl
 def fuseplane_passes(device: Device) -> Sequence[Fusion] | None:
-    if not has_kernels(device):
+    if device.platform != NAME:
         return None
     from fuseplane_cpu.fusions import FUSIONS
 
     return FUSIONS
+
+
+@hookimpl
+def fuseplane_compiler(device: Device) -> Inductor | None:
+    # An op without a native kernel is worth less than the seconds that compiling it would add to the first start.
+    return Inductor(takes_leftovers=False) if device.platform == NAME else None
 
 
 @hookimpl

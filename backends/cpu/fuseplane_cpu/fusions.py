@@ -31,4 +31,10 @@ FUSIONS = (
     ),
 )
 
-CELLS = tuple(Cell(flag) for flag in ("fuse_rope_kvcache", *dict.fromkeys(fusion.flag for fusion in FUSIONS)))
+# Each is on from -O1. One that benchmarks/levels.py does not show to pay takes `on_from_level=None`.
+CELLS = (
+    Cell("fuse_rope_kvcache", kernel="cpu_rope_write_kv"),
+    Cell("fuse_linear_act", kernel="cpu_fused_linear"),
+    Cell("fuse_linear_residual", kernel="cpu_fused_linear"),
+    Cell("fuse_norm_linear", kernel="cpu_fused_linear"),
+)

@@ -1,7 +1,8 @@
 """Recording a step as segments of native instructions, with no Python inside a segment.
 
 Every activation has a fixed buffer, at the size of the largest step. Instructions read the number of rows when they
-run, so one recording serves every step, and nothing is padded.
+run, so one recording serves every step, and nothing is padded. A piecewise recording runs each splitting op as a
+segment of its own.
 """
 
 from collections import defaultdict
@@ -12,7 +13,7 @@ from typing import cast
 
 import torch
 
-from fuseplane.backend import Call, Program, Runtime, Slot, TensorSpec
+from fuseplane.backend import Call, CUDAGraphMode, Program, Runtime, Slot, TensorSpec
 from fuseplane_cpu.instruction import Instruction
 from fuseplane_cpu.native import NativeCall, row_count
 from fuseplane_cpu.runtime import CpuRuntime
@@ -31,18 +32,33 @@ class Recording:
             outputs = [buffers[slot] for slot in call.outputs]
             return cast(NativeCall, call.run).encode(counts[call.outputs[0].spec.rows], outputs, args)
 
-        self.segments: list[Callable[[], None]] = []
-        computing = (call for call in program.calls if not call.is_view)
-        for is_native, calls in groupby(computing, lambda call: isinstance(call.run, NativeCall)):
-            if is_native:
-                self.segments.append(cast(CpuRuntime, runtime).link([one for call in calls for one in encode(call)]))
-            else:
-                self.segments += [partial(_run_foreign, call, buffers, program) for call in calls]
+        encoded = [
+            (call, encode(call) if isinstance(call.run, NativeCall) else [])
+            for call in program.calls
+            if not call.is_view
+        ]
+
+        def link(piecewise: bool) -> list[Callable[[], None]]:
+            segments: list[Callable[[], None]] = []
+            for (is_native, _), run in groupby(encoded, lambda one: (bool(one[1]), piecewise and one[0].is_split)):
+                if is_native:
+                    segments.append(cast(CpuRuntime, runtime).link([one for _, several in run for one in several]))
+                else:
+                    segments += [partial(_run_foreign, call, buffers, program) for call, _ in run]
+            return segments
+
+        mode = program.capture_mode
+        self.segments = link(piecewise=mode == CUDAGraphMode.PIECEWISE)  # of a step in which every sequence decodes
+        self.mixed_segments = link(piecewise=True) if mode == CUDAGraphMode.FULL_AND_PIECEWISE else self.segments
+        self._run_mixed = program.run_eagerly if mode == CUDAGraphMode.FULL_DECODE_ONLY else None
 
     def __call__(self) -> tuple[torch.Tensor, ...]:
+        is_mixed = self._step.num_tokens > self._step.num_seqs
+        if is_mixed and self._run_mixed:
+            return self._run_mixed()
         for rows, count in self._step.counts.items():
             self._counts[rows][0] = count
-        for segment in self.segments:
+        for segment in self.mixed_segments if is_mixed else self.segments:
             segment()
         return self._outputs
 

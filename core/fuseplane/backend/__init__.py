@@ -2,17 +2,18 @@
 
 from fuseplane.backend.attention import AttentionBackend, AttentionLayer, CacheSpec, KVCache
 from fuseplane.backend.formats import CheckpointFormat, Projection, TensorStore
-from fuseplane.backend.fusion import Cell, Fusion
+from fuseplane.backend.fusion import Cell, Fusion, TokenRange
 from fuseplane.backend.hooks import INTERFACE_VERSION, hookimpl
 from fuseplane.backend.kernels import Kernel, Site
 from fuseplane.backend.linear import HeadWeight, InputScale, LinearKernel, LinearWeight, PackedLinear
-from fuseplane.backend.platform import Default, Device, Platform, Runtime, Unavailable
-from fuseplane.backend.program import Call, Capture, Program, Replay, Slot
+from fuseplane.backend.platform import Default, Device, Platform, Runtime, Setup, Unavailable
+from fuseplane.backend.program import Call, Capture, Inductor, Program, Replay, Slot
 from fuseplane.backend.quantization import NVFP4_ACTIVATIONS, LinearTensors, QuantScheme, WeightScheme
 from fuseplane.backend.specs import LOGIT_ROWS, TOKENS, Constant, Parameter, TensorSpec
 from fuseplane.backend.step import Sampling, Step
 from fuseplane.config.base import Settings
-from fuseplane.errors import CheckpointError, SettingsError
+from fuseplane.config.compilation import CUDAGraphMode
+from fuseplane.errors import CheckpointError, PlatformError, SettingsError
 
 __all__ = [
     "INTERFACE_VERSION",
@@ -21,6 +22,7 @@ __all__ = [
     "TOKENS",
     "AttentionBackend",
     "AttentionLayer",
+    "CUDAGraphMode",
     "CacheSpec",
     "Call",
     "Capture",
@@ -32,6 +34,7 @@ __all__ = [
     "Device",
     "Fusion",
     "HeadWeight",
+    "Inductor",
     "InputScale",
     "KVCache",
     "Kernel",
@@ -41,6 +44,7 @@ __all__ = [
     "PackedLinear",
     "Parameter",
     "Platform",
+    "PlatformError",
     "Program",
     "Projection",
     "QuantScheme",
@@ -49,11 +53,13 @@ __all__ = [
     "Sampling",
     "Settings",
     "SettingsError",
+    "Setup",
     "Site",
     "Slot",
     "Step",
     "TensorSpec",
     "TensorStore",
+    "TokenRange",
     "Unavailable",
     "WeightScheme",
     "hookimpl",

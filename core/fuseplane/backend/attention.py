@@ -99,3 +99,4 @@ class AttentionBackend:
     load: Callable[[CacheSpec, Runtime], KVCache]
     declines: Callable[[CacheSpec], str | None] = accept_all
     priority: int = 0
+    writes: tuple[str, ...] = ()  # the variants, such as fp8_static, that a kernel on its cache can write as output

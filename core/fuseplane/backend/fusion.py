@@ -1,10 +1,38 @@
 """Rewrites of the traced graph, and the cells that turn them on."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from fuseplane.backend.kernels import accept_all
+from fuseplane.backend.platform import Setup
+
+Parameters = Mapping[str, Any]  # those of a fusion's `before`, with specs in place of values
+
+
+@dataclass(frozen=True)
+class TokenRange:
+    """Steps of `first` to `last` tokens, both included."""
+
+    first: int = 1
+    last: int | None = None
+
+    def covers(self, first: int, last: int) -> bool:
+        return self.first <= first and (self.last is None or last <= self.last)
+
+    def __str__(self) -> str:
+        if self.last is None:
+            return f"at least {self.first} tokens"
+        return f"at most {self.last} tokens" if self.first <= 1 else f"{self.first} to {self.last} tokens"
+
+
+def all_tokens(_: Setup) -> TokenRange:
+    return TokenRange()
+
+
+def variant_of(parameters: Parameters) -> str:
+    """That of the parameter called `scheme`. A fusion that has none is "16"."""
+    return str(parameters["scheme"].variant) if "scheme" in parameters else "16"
 
 
 @dataclass(frozen=True)
@@ -12,13 +40,17 @@ class Fusion:
     """`before` and `after` are functions written in ops, with the same parameters and the same results.
 
     A parameter of `before` matches anything: a value, a weight or an attribute such as epsilon. Its last result is
-    where matching starts. A value inside the match that is not a result must have no consumer outside it.
+    where matching starts. A value inside the match that is not a result must have no consumer outside it, unless it is
+    a view. Of several rewrites that share a flag, put the longer first.
     """
 
-    flag: str  # several rewrites may share one
+    flag: str  # its name in `pass_config`
     before: Callable[..., Any]
     after: Callable[..., Any]
-    declines: Callable[..., str | None] = accept_all  # takes a mapping of the parameters, with specs for values
+    declines: Callable[[Parameters], str | None] = accept_all  # the reason why a site cannot be rewritten
+    is_site: Callable[[Parameters], bool] = lambda _: True  # a match that fails this is something else, and unreported
+    variant: Callable[[Parameters], str] = variant_of  # which cell a site needs
+    tokens: Callable[[Setup], TokenRange] = all_tokens
 
 
 @dataclass(frozen=True)
@@ -26,3 +58,9 @@ class Cell:
     """An entry of the support matrix: on this device, the fusion applies wherever a kernel takes its result."""
 
     flag: str
+    variant: str = "16"  # or a scheme's, such as fp8_static; with mla_ in front for MLA attention
+    kernel: str | None = None  # the one that takes it as a rule, for the matrix
+    dtypes: tuple[str, ...] | None = None  # the models' types that it serves, such as "bfloat16"; None is any
+    group_sizes: tuple[int, ...] | None = None  # of the scheme; None is any
+    tokens: Callable[[Setup], TokenRange] = all_tokens  # narrows the fusion's own range
+    on_from_level: int | None = 1  # None leaves it off, unless the user or a `Default` turns it on

@@ -12,7 +12,7 @@ from fuseplane.backend.fusion import Cell, Fusion
 from fuseplane.backend.kernels import Kernel
 from fuseplane.backend.linear import LinearKernel
 from fuseplane.backend.platform import Default, Device, Platform, Runtime
-from fuseplane.backend.program import Capture
+from fuseplane.backend.program import Capture, Inductor
 from fuseplane.config.base import Settings
 
 INTERFACE_VERSION = 1
@@ -64,6 +64,11 @@ def fuseplane_fusion_support(device: Device) -> Sequence[Cell] | None:
 @hookspec
 def fuseplane_passes(device: Device) -> Sequence[Fusion] | None:
     """This plugin's own rewrites. They run in this order, after the core's."""
+
+
+@hookspec(firstresult=True)
+def fuseplane_compiler(device: Device) -> Inductor | None:
+    """What compiles the ops that stay plain PyTorch. With no answer they run eagerly."""
 
 
 @hookspec(firstresult=True)

@@ -53,6 +53,7 @@ class InputScale:
     """A weight's static activation scale, as one float32. Merged projections take the largest of theirs."""
 
     weight: LinearWeight
+    factor: float = 1.0  # 2 for e4m3fnuz, whose range is half that for which checkpoints are calibrated
     num_bytes = 4
 
 
@@ -104,6 +105,11 @@ def weight_only(_: LinearWeight) -> None:
     """The default for `consumes`."""
 
 
+def unpadded(weight: LinearWeight) -> int:
+    """The default for `input_width`."""
+    return weight.in_features
+
+
 @dataclass(frozen=True)
 class LinearKernel:
     name: str
@@ -113,3 +119,4 @@ class LinearKernel:
     consumes: Callable[[LinearWeight], QuantScheme | None] = weight_only  # the graph quantises its input to this
     serves_embeddings: bool = False
     serves_experts: bool = False
+    input_width: Callable[[LinearWeight], int] = unpadded  # the graph pads its input to this, before any quantising

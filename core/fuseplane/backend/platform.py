@@ -4,9 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from fuseplane.backend.quantization import WeightScheme
 from fuseplane.config.base import Settings
+from fuseplane.config.engine import EngineSettings
+
+if TYPE_CHECKING:
+    import torch
 
 
 @dataclass(frozen=True)
@@ -20,6 +25,8 @@ class Device:
     memory_bytes: int  # what one engine could have, before it loads anything
     options: Mapping[str, Settings] = field(default_factory=dict)  # the plugins' settings, by namespace
     warnings: tuple[str, ...] = ()  # logged at start-up
+    fp8: str | None = None  # e4m3fn or e4m3fnuz, where it has FP8 arithmetic
+    libraries: frozenset[str] = frozenset()  # the vendor libraries that are installed, or assumed to be
 
     @property
     def uses_host_memory(self) -> bool:
@@ -28,9 +35,10 @@ class Device:
 
 @dataclass(frozen=True)
 class Unavailable:
-    """A probe's answer when its hardware is not here."""
+    """A probe's answer when nothing can run on its hardware."""
 
     reason: str
+    device: Device | None = None  # one that is here all the same; `explain` and `emulate` plan for it
 
 
 @dataclass(frozen=True)
@@ -42,13 +50,30 @@ class Platform:
     interface_version: int  # the INTERFACE_VERSION that the backend was written for, as a literal
     priority: int = 10
     aliases: tuple[str, ...] = ()
+    example: Device | None = None  # a typical device, with all its libraries: what is planned for when none is here
+    stands_for: tuple[str, ...] = ()  # the aliases that mean this platform when none that shares them finds a device
+
+
+@dataclass(frozen=True)
+class Setup:
+    """The finished configuration, for the defaults and token ranges that depend on it."""
+
+    settings: EngineSettings
+    dtype: torch.dtype
+    hidden_size: int | None
+    schemes: frozenset[WeightScheme]  # of the model's weights
 
 
 @dataclass(frozen=True)
 class Default:
-    setting: str
-    value: Any
+    """Of several for one setting, the last that applies holds."""
+
+    setting: str  # dotted if it is nested: compilation_config.pass_config.fuse_norm_quant
+    value: Any  # or a function of the `Setup`
     reason: str
+    from_level: int = 0
+    when: Callable[[Setup], bool] | None = None  # sees the user's settings, and every default that needs no `Setup`
+    is_required: bool = False  # the platform honours no other value, so the user's is an error
 
 
 class Runtime:

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from fuseplane.backend.kernels import Site
 from fuseplane.backend.platform import Runtime
 from fuseplane.backend.specs import TensorSpec
 from fuseplane.backend.step import Step
+from fuseplane.config.compilation import CUDAGraphMode
 
 if TYPE_CHECKING:
     import torch
@@ -32,6 +33,7 @@ class Call:
     outputs: tuple[Slot, ...]
     is_view: bool  # the outputs are parts of the input's rows, so the call computes nothing
     releases: tuple[Slot, ...]  # no later call reads these, directly or through a view
+    is_split: bool = False  # it is, or contains, one of `splitting_ops`: a piecewise recording leaves it out
 
     def __call__(self, values: Mapping[Slot, torch.Tensor]) -> tuple[torch.Tensor, ...]:
         result = self.run(**{name: values[slot] for name, slot in self.inputs.items()}, **self.constants)
@@ -44,6 +46,8 @@ class Program:
     inputs: Mapping[Slot, torch.Tensor]  # the step's tensors, at full size
     calls: tuple[Call, ...]
     outputs: tuple[Slot, ...]
+    capture_mode: CUDAGraphMode = CUDAGraphMode.FULL  # a backend maps it to its own mechanism
+    tokens: tuple[int, int] | None = None  # the shortest and longest steps that it will run
 
     def run_eagerly(self) -> tuple[torch.Tensor, ...]:
         counts = self.step.counts
@@ -53,6 +57,14 @@ class Program:
             for slot in call.releases:
                 del values[slot]
         return tuple(values[slot] for slot in self.outputs)
+
+
+@dataclass(frozen=True)
+class Inductor:
+    """Lets PyTorch's compiler take the plain ops that `custom_ops` keeps from the backend's kernels."""
+
+    takes_leftovers: bool = True  # also those for which there is no kernel; otherwise they run eagerly
+    options: Mapping[str, Any] = field(default_factory=dict)  # of torch._inductor.config
 
 
 # Runs whatever the program's step holds now. The outputs may have spare rows, and last until the next run.

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 
 from fuseplane import __version__
-from fuseplane.cli import backends, bench, chat, generate
+from fuseplane.cli import backends, bench, chat, explain, generate, matrix
 from fuseplane.cli.flags import Parser
 from fuseplane.errors import FuseplaneError, SettingsError
 
@@ -14,7 +14,7 @@ def make_parser() -> Parser:
     parser = Parser(prog="fuseplane", description="An LLM inference engine in which hardware is a plugin.")
     parser.add_argument("--version", action="version", version=f"fuseplane {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for module in (generate, chat, bench, backends):
+    for module in (generate, chat, bench, explain, matrix, backends):
         module.register(commands)
     return parser
 

@@ -2,7 +2,7 @@
 
 import argparse
 
-from fuseplane.cli.flags import Commands, add_flags
+from fuseplane.cli.flags import Commands, add_flags, flag_values
 from fuseplane.config import EngineSettings
 
 
@@ -16,13 +16,13 @@ def register(commands: Commands) -> None:
 def run(args: argparse.Namespace) -> int:
     from fuseplane.plugins import Plugins
 
-    given = {name: value for name, value in vars(args).items() if name in EngineSettings.model_fields}
+    given = flag_values(args, EngineSettings.model_fields, {})
     settings = EngineSettings(model="none", **given)
     verdicts = Plugins().survey(settings.platform, settings.additional_config)
     width = max((len(verdict.name) for verdict in verdicts), default=0)
     for verdict in verdicts:
         print(f"{verdict.name:{width}}  {verdict.outcome:7}  {verdict.reason}")
-        if device := verdict.device:
+        if (device := verdict.device) and not verdict.is_unusable:
             about = f"{device.name} ({device.architecture}), {device.memory_bytes / (1 << 30):.1f} GiB free"
             for line in (about, *device.warnings):
                 print(" " * (width + 11) + line)

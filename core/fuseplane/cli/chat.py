@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import io
 import sys
 
 from pydantic import Field
@@ -13,6 +14,8 @@ from fuseplane.config.base import Settings
 from fuseplane.errors import RequestError, SettingsError
 from fuseplane.sampling_params import SamplingParams
 
+_DEFAULTS = {"max_tokens": None}
+
 
 class ChatSettings(Settings):
     system_prompt: str | None = Field(None, description="a system message to begin with")
@@ -20,13 +23,11 @@ class ChatSettings(Settings):
 
 def register(commands: Commands) -> None:
     groups: dict[str, type[Settings]] = {"conversation": ChatSettings, "sampling": SamplingParams}
-    add_command(commands, "chat", "talk to a model in the terminal", groups).set_defaults(run=run)
+    add_command(commands, "chat", "talk to a model in the terminal", groups, _DEFAULTS).set_defaults(run=run)
 
 
 def run(args: argparse.Namespace) -> int:
-    own, sampling, settings = read_settings(
-        args, ChatSettings, SamplingParams, EngineSettings, defaults={"max_tokens": None}
-    )
+    own, sampling, settings = read_settings(args, ChatSettings, SamplingParams, EngineSettings, defaults=_DEFAULTS)
     system_prompt, params = ChatSettings(**own).system_prompt, SamplingParams(**sampling)
     if params.n > 1 or not params.detokenize or params.logprobs is not None or params.prompt_logprobs is not None:
         raise SettingsError("chat shows one reply as text; for n, logprobs or token ids, use `fuseplane generate`")
@@ -42,6 +43,8 @@ def run(args: argparse.Namespace) -> int:
             with contextlib.suppress(ImportError):
                 import readline  # noqa: F401 - gives input() editing and history
             print("Ctrl-C stops a reply, /reset forgets the conversation, and Ctrl-D leaves.", file=sys.stderr)
+        if isinstance(sys.stdin, io.TextIOWrapper):
+            sys.stdin.reconfigure(errors="surrogateescape")  # a line that is not UTF-8 is then refused like any other
         while (line := _read_line()) not in (None, "/exit"):
             if line == "/reset":
                 messages = list(opening)

@@ -3,20 +3,29 @@
 import argparse
 import json
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from types import NoneType, UnionType
 from typing import Any, Literal, NoReturn, TypeAlias, Union, get_args, get_origin
 
 from pydantic.fields import FieldInfo
 
-from fuseplane.config import EngineSettings
+from fuseplane.config import CompilationConfig, EngineSettings
 from fuseplane.config.base import Settings
 from fuseplane.config.files import read_yaml
+from fuseplane.config.nesting import GROUPS, merge, nest
 from fuseplane.errors import SettingsError, suggest
 
 Commands: TypeAlias = "argparse._SubParsersAction[Parser]"
-_SHORT_FLAGS = {"tensor_parallel_size": ["-tp"], "n": ["-n"], "quantization": ["-q"]}
+_SHORT_FLAGS = {
+    "tensor_parallel_size": ["-tp"],
+    "n": ["-n"],
+    "quantization": ["-q"],
+    "optimization_level": ["-O"],
+    "compilation_config": ["-cc", "--cc"],
+}
+_WORDS = {"True": True, "False": False, "None": None}
 _BOUNDS = {"gt": "above", "ge": "at least", "le": "at most"}
 
 
@@ -28,59 +37,121 @@ class Parser(argparse.ArgumentParser):
 
     def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
         words = args and [re.sub(r"^--\w[\w-]*(?=$|=)", lambda flag: flag[0].replace("_", "-"), word) for word in args]
-        namespace, unknown = super().parse_known_args(words, namespace)
+        namespace, unknown = super().parse_known_args(words and list(self._undotted(words)), namespace)
         for word in unknown:
             if word.startswith("-"):
-                flag = word.partition("=")[0]
+                flag = re.split(r"[=.]", word)[0]
                 remedy = suggest(flag, self._option_string_actions, f"see {self.prog} --help")
                 raise SettingsError(f"{flag} is not a flag of {self.prog}; {remedy}")
         if unknown:
             self.error(f"{unknown[0]!r} was not expected here")
         return namespace, []
 
+    def _undotted(self, words: Sequence[str]) -> Iterator[str]:
+        """`-cc.a.b=1` and `-cc.a.b 1` become the flag's JSON form."""
+        rest = iter(words)
+        for word in rest:
+            name, equals, text = word.partition("=")
+            flag, dot, path = name.partition(".")
+            action = self._option_string_actions.get(flag.replace("_", "-"))
+            if not dot or action is None or action.type is not _json:
+                yield word
+                continue
+            if not equals and (text := next(rest, "--")).startswith("--"):
+                self.error(f"{name} needs a value")
+            nested = nest(f"{action.dest}.{path}", _literal(text))[action.dest]
+            yield f"{action.option_strings[-1]}={json.dumps(nested)}"
+
     def error(self, message: str) -> NoReturn:
         raise SettingsError(f"{message}; see {self.prog} --help")
 
 
-def add_command(commands: Commands, name: str, summary: str, groups: Mapping[str, type[Settings]]) -> Parser:
-    """A command that runs a model. It takes the flags of `groups`, by title, and every engine setting."""
+def add_command(
+    commands: Commands,
+    name: str,
+    summary: str,
+    groups: Mapping[str, type[Settings]],
+    defaults: Mapping[str, Any] | None = None,
+) -> Parser:
+    """A command that runs a model. It takes the flags of `groups`, by title, and every engine setting.
+
+    `defaults` are the command's own, for its help; `read_settings` applies them.
+    """
     parser = commands.add_parser(name, help=summary, description=summary, usage="%(prog)s MODEL [flags]")
     parser.add_argument("model_argument", nargs="?", metavar="MODEL", help="a folder or a hub name; or give --model")
     parser.add_argument("--config", type=Path, metavar="FILE", help="a YAML file of any of these settings; flags win")
     for title, model in {**groups, "engine": EngineSettings}.items():
-        add_flags(parser, title, model)
+        add_flags(parser, title, model, defaults=defaults)
+    parser.epilog = f"Inside -cc: {', '.join(_dotted_names(CompilationConfig))}. `fuseplane explain` shows each value."
     return parser
 
 
-def add_flags(parser: Parser, title: str, model: type[Settings], only: Collection[str] | None = None) -> None:
+def add_flags(
+    parser: Parser,
+    title: str,
+    model: type[Settings],
+    only: Collection[str] | None = None,
+    defaults: Mapping[str, Any] | None = None,
+) -> None:
     """A name that an earlier model has taken is shared with it."""
     group = parser.add_argument_group(title)
-    for name, field in model.model_fields.items():
+    for name, field in _fields(model).items():
         flag = "--" + name.replace("_", "-")
         if flag not in parser._option_string_actions and (only is None or name in only):
-            group.add_argument(*_SHORT_FLAGS.get(name, []), flag, dest=name, help=_help(field), **_form(name, field))
+            about = _help(field, (defaults or {}).get(name, field.default))
+            group.add_argument(*_SHORT_FLAGS.get(name, []), flag, dest=name, help=about, **_form(name, field))
+
+
+def flag_values(args: argparse.Namespace, known: Collection[str], below: Mapping[str, Any]) -> dict[str, Any]:
+    """The flags' values, laid over `below`. Those that are JSON merge, in the order in which they were given."""
+    values = dict(below)
+    for name, given in vars(args).items():
+        if name in known:
+            for value in given if isinstance(given, _Layers) else [given]:
+                is_mode = name == "compilation_config" and not isinstance(value, Mapping | list | None)
+                values = merge(values, nest(name, {"mode": value} if is_mode else value))
+    return values
 
 
 def read_settings(
     args: argparse.Namespace, *models: type[Settings], defaults: Mapping[str, Any] | None = None
 ) -> list[dict[str, Any]]:
     """Each model's validated values: the command's own defaults, then the file's, then the flags'."""
-    known = {name for model in models for name in model.model_fields}
+    known = {name for model in models for name in _fields(model)}
     given = read_yaml(args.config) if "config" in args else {}
     for name in given.keys() - known:
         raise SettingsError(f"{name} in {args.config} is not a setting; {suggest(name, known, 'see --help')}")
     given = {**(defaults or {}), **{name: value for name, value in given.items() if value is not None}}
-    given |= {name: value for name, value in vars(args).items() if name in known}
+    given = flag_values(args, known, given)
     if "model_argument" in args:
         if getattr(args, "model", args.model_argument) != args.model_argument:
             raise SettingsError(f"two models are given, {args.model_argument} and {args.model}; keep one")
         given["model"] = args.model_argument
     if EngineSettings in models and "model" not in given:
         raise SettingsError("no model is given; put a folder or a hub name after the command")
-    chosen = [{name: given[name] for name in model.model_fields if name in given} for model in models]
+    chosen = [{name: given[name] for name in _fields(model) if name in given} for model in models]
     for model, values in zip(models, chosen, strict=True):
         model(**values)
     return chosen
+
+
+class _Layers(list[Any]):
+    """Each value of a flag that may be given many times."""
+
+
+class _AddLayer(argparse.Action):
+    def __call__(self, parser: Any, namespace: argparse.Namespace, values: Any, option_string: Any = None) -> None:
+        setattr(namespace, self.dest, _Layers([*getattr(namespace, self.dest, ()), values]))
+
+
+def _fields(model: type[Settings]) -> dict[str, FieldInfo]:
+    return {field.alias or name: field for name, field in model.model_fields.items()}
+
+
+def _dotted_names(model: type[Settings]) -> Iterator[str]:
+    for name, field in model.model_fields.items():
+        inner: Any = field.annotation
+        yield from (f"{name}.{one}" for one in _dotted_names(inner)) if name in GROUPS else [name]
 
 
 def _form(name: str, field: FieldInfo) -> dict[str, Any]:
@@ -94,8 +165,10 @@ def _form(name: str, field: FieldInfo) -> dict[str, Any]:
         return {"metavar": "|".join(map(str, get_args(kind)))}
     if get_origin(kind) is list:
         return {"action": "extend", "nargs": "+", "metavar": "VALUE"}
-    if get_origin(kind) is dict:
-        return {"type": _json, "metavar": "JSON"}
+    if get_origin(kind) is dict or name in GROUPS:
+        return {"type": _json, "action": _AddLayer, "metavar": "JSON"}
+    if kind is Path:
+        return {"metavar": "FILE"}
     return {"metavar": "N" if kind is int else "X" if kind is float else name.rpartition("_")[2].upper()}
 
 
@@ -106,6 +179,14 @@ def _json(text: str) -> Any:
         raise argparse.ArgumentTypeError(f"it is not valid JSON ({error})") from None
 
 
+def _literal(text: str) -> Any:
+    """JSON, a list or constant as Python writes it, or else the text itself."""
+    for spelling in (text, text.replace("'", '"')) if text.startswith(("[", "{")) else (text,):
+        with suppress(ValueError):
+            return json.loads(spelling)
+    return _WORDS.get(text, text)
+
+
 def stated_range(field: FieldInfo) -> str:
     limits: Sequence[Any] = field.metadata
     return ", ".join(
@@ -113,8 +194,9 @@ def stated_range(field: FieldInfo) -> str:
     )
 
 
-def _help(field: FieldInfo) -> str:
-    has_default = not field.is_required() and field.default not in (None, [], {})
-    notes = [stated_range(field), f"default {field.default}" if has_default else ""]
+def _help(field: FieldInfo, default: Any) -> str:
+    is_stated = not (field.is_required() or field.default_factory)
+    has_default = is_stated and (default not in (None, [], {}) or default != field.default)
+    notes = [stated_range(field), f"default {default}" if has_default else ""]
     suffix = f" ({'; '.join(filter(None, notes))})" if any(notes) else ""
     return f"{field.description}{suffix}".replace("%", "%%")

@@ -15,7 +15,7 @@ from fuseplane.config.base import Settings
 from fuseplane.errors import SettingsError
 from fuseplane.sampling_params import SamplingParams
 
-_MAX_TOKENS = 256  # Python's default of 16 is vLLM's, and too few for an answer
+_DEFAULTS = {"max_tokens": 256}  # Python's default of 16 is vLLM's, and too few for an answer
 
 
 class GenerateSettings(Settings):
@@ -30,18 +30,18 @@ class GenerateSettings(Settings):
 
 def register(commands: Commands) -> None:
     groups: dict[str, type[Settings]] = {"prompts": GenerateSettings, "sampling": SamplingParams}
-    add_command(commands, "generate", "complete prompts, and exit", groups).set_defaults(run=run)
+    add_command(commands, "generate", "complete prompts, and exit", groups, _DEFAULTS).set_defaults(run=run)
 
 
 def run(args: argparse.Namespace) -> None:
-    own, sampling, engine = read_settings(
-        args, GenerateSettings, SamplingParams, EngineSettings, defaults={"max_tokens": _MAX_TOKENS}
-    )
+    own, sampling, engine = read_settings(args, GenerateSettings, SamplingParams, EngineSettings, defaults=_DEFAULTS)
     options, params = GenerateSettings(**own), SamplingParams(**sampling)
     texts = options.prompt or [_standard_input()]
 
     from fuseplane.llm import LLM
 
+    if len(texts) == params.n == 1:
+        engine["disable_log_stats"] = True  # its line would land in the middle of the streamed text
     with LLM(**engine) as llm:
         intake = llm.engine.intake
         prompts: list[Any] = texts

@@ -6,9 +6,10 @@ from typing import Any
 
 from torch import fx
 
-from fuseplane.backend import Call, KVCache, Program, Runtime, Slot, Step
-from fuseplane.compiler.graph import op_nodes, output_specs
-from fuseplane.compiler.plan import Plan
+from fuseplane.backend import Call, CUDAGraphMode, InputScale, KVCache, Program, Runtime, Slot, Step
+from fuseplane.compiler.graph import op_nodes, output_specs, parts_of
+from fuseplane.compiler.plan import Plan, RangePlan
+from fuseplane.config.compilation import op_name
 from fuseplane.loading.weights import Weight
 
 
@@ -35,19 +36,25 @@ class Lifetimes:
             self.releases[node].append(slot)
 
 
-def bind(plan: Plan, weights: Mapping[Weight, Any], cache: KVCache, step: Step, runtime: Runtime) -> Program:
-    lifetimes = Lifetimes(plan.graph)
+def bind(
+    plan: Plan, part: RangePlan, weights: Mapping[Weight, Any], cache: KVCache, step: Step, runtime: Runtime
+) -> Program:
+    graph, config = part.graph, plan.settings.compilation_config
+    splitting_ops = set(map(op_name, config.splitting_ops or ()))
+    lifetimes = Lifetimes(graph)
     slots = {node: results[0] for node, results in lifetimes.results.items() if results}
     given = {
         node: cache if node.target == "cache" else getattr(step, str(node.target))
-        for node in plan.graph.find_nodes(op="placeholder")
+        for node in graph.find_nodes(op="placeholder")
     }
 
     def resolve(arg: Any) -> Any:
+        if isinstance(arg, InputScale):
+            return weights[arg] * arg.factor
         return given[arg] if isinstance(arg, fx.Node) else weights[arg] if isinstance(arg, Weight) else arg
 
     calls = []
-    for node, op in op_nodes(plan.graph):
+    for node, op in op_nodes(graph):
         site = plan.selector.site(node, op)
         kernel = plan.selector.kernel(site, op).chosen
         inputs = {name: slots[arg] for name, arg in node.kwargs.items() if isinstance(arg, fx.Node) and arg in slots}
@@ -55,17 +62,20 @@ def bind(plan: Plan, weights: Mapping[Weight, Any], cache: KVCache, step: Step, 
             Call(
                 site=site,
                 kernel=kernel.name,
-                run=kernel.load(site, runtime),
+                run=op.reference if plan.settings.emulate else kernel.load(site, runtime),
                 inputs=inputs,
                 constants={name: resolve(arg) for name, arg in node.kwargs.items() if name not in inputs},
                 outputs=lifetimes.results[node],
                 is_view=op.is_view,
                 releases=tuple(lifetimes.releases[node]),
+                is_split=not splitting_ops.isdisjoint((op.name, *(one.op for one in parts_of(node)))),
             )
         )
     return Program(
         step=step,
         inputs={slots[node]: tensor for node, tensor in given.items() if node in slots},
         calls=tuple(calls),
-        outputs=tuple(slots[node] for node in plan.graph.output_node().all_input_nodes),
+        outputs=tuple(slots[node] for node in graph.output_node().all_input_nodes),
+        capture_mode=config.cudagraph_mode or CUDAGraphMode.NONE,
+        tokens=part.tokens,
     )

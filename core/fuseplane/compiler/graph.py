@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Iterator
-from typing import Any, TypeVar, cast
+from typing import Any, NamedTuple, TypeVar, cast
 
 from torch import fx
 
@@ -86,3 +86,25 @@ def arguments_of(graph: fx.Graph, kind: type[T]) -> list[T]:
     """The distinct arguments of one kind, in order of first use."""
     found = (arg for node, _ in op_nodes(graph) for arg in node.kwargs.values() if isinstance(arg, kind))
     return list(dict.fromkeys(found))
+
+
+class Part(NamedTuple):
+    """A call in the unfused graph. A fused call remembers those that it stands for."""
+
+    place: int
+    op: str
+
+
+def number_parts(graph: fx.Graph) -> None:
+    for place, (node, op) in enumerate(op_nodes(graph)):
+        node.meta["parts"] = frozenset() if op.is_view else frozenset({Part(place, op.name)})
+
+
+def parts_of(node: fx.Node) -> frozenset[Part]:
+    return cast(frozenset[Part], node.meta.get("parts", frozenset()))
+
+
+def copy_graph(graph: fx.Graph) -> fx.Graph:
+    copy = fx.Graph()
+    copy.output(copy.graph_copy(graph, {}))
+    return copy

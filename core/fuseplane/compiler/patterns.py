@@ -47,6 +47,14 @@ class Pattern:
         results = before(**self._parameters)
         self._results: tuple[Term, ...] = results if isinstance(results, tuple) else (results,)
 
+    def starts(self, graph: fx.Graph) -> list[fx.Node]:
+        """The nodes at which a match could start, in order."""
+        last = self._results[-1]
+        if last.target is not operator.getitem:
+            return list(graph.find_nodes(op="call_function", target=last.target))
+        wholes = graph.find_nodes(op="call_function", target=last.args[0].target)
+        return [item for whole in wholes for item in whole.users if item.args[1] == last.args[1]]
+
     def match(self, node: fx.Node) -> Match | None:
         """The match whose last result is `node`."""
         if node.target is not self._results[-1].target:

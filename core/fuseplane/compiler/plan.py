@@ -1,52 +1,118 @@
-"""A model's graph for one device: rewritten, and with its kernels chosen. Making one needs no weights."""
+"""A model's graphs for one device: rewritten, and with their kernels chosen. Making them needs no weights."""
 
 from collections import Counter
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property, partial
 
 from torch import fx
 
-from fuseplane.backend import AttentionLayer, CacheSpec, Device, LinearWeight
-from fuseplane.compiler.fusions import CORE_FUSIONS
-from fuseplane.compiler.graph import arguments_of, op_nodes
-from fuseplane.compiler.quantize import insert_quantization
-from fuseplane.compiler.rewrite import SiteReport, rewrite
-from fuseplane.compiler.selection import Selector
+from fuseplane.backend import AttentionLayer, CacheSpec, Device, Fusion, LinearWeight, Setup
+from fuseplane.compiler.account import SiteReport
+from fuseplane.compiler.dump import Dump
+from fuseplane.compiler.fusions import CORE_FUSIONS, attn_quant
+from fuseplane.compiler.gate import Gate, Tokens
+from fuseplane.compiler.graph import arguments_of, copy_graph, number_parts, op_nodes
+from fuseplane.compiler.quantize import insert_padding, insert_quantization
+from fuseplane.compiler.rewrite import Candidate, find, rewrite
+from fuseplane.compiler.selection import Selector, check_op_names
+from fuseplane.compiler.settle import settle
 from fuseplane.compiler.trace import trace
 from fuseplane.config import EngineSettings
+from fuseplane.config.levels import PASSES, Origin
 from fuseplane.loading.description import ModelDescription
 from fuseplane.loading.weights import Weight
 from fuseplane.plugins import Plugins
+from fuseplane.reference.linear import calibrated_activations
+
+# The settings that act only on a model that is spread over several devices.
+_COLLECTIVE = (
+    "fuse_allreduce_rms",
+    "enable_sp",
+    "fuse_gemm_comms",
+    "fi_allreduce_fusion_max_size_mb",
+    "sp_min_token_num",
+)
+
+
+@dataclass(frozen=True)
+class RangePlan:
+    tokens: Tokens
+    graph: fx.Graph
+    sites: list[SiteReport]
 
 
 @dataclass(frozen=True)
 class Plan:
-    graph: fx.Graph
+    settings: EngineSettings  # with the level's and the platform's values
+    origins: dict[str, Origin]
     cache: CacheSpec
     selector: Selector
-    sites: list[SiteReport]
+    gate: Gate
+    ranges: list[RangePlan]  # the shortest steps first
+    unfused: fx.Graph | None  # kept only by a plan of `every_site`
 
     @property
+    def graph(self) -> fx.Graph:
+        """That of the longest steps."""
+        return self.ranges[-1].graph
+
+    @property
+    def sites(self) -> list[SiteReport]:
+        return [site for one in self.ranges for site in one.sites]
+
+    @cached_property
     def weights(self) -> list[Weight]:
-        found = (arg for node, _ in op_nodes(self.graph) for arg in node.kwargs.values() if isinstance(arg, Weight))
-        return list(dict.fromkeys(found))
+        args = (arg for one in self.ranges for node, _ in op_nodes(one.graph) for arg in node.kwargs.values())
+        return list(dict.fromkeys(arg for arg in args if isinstance(arg, Weight)))
 
     def weight_only_kernel(self, weight: LinearWeight) -> str | None:
         """The name of the weight's kernel, if that leaves unquantised the activations that the scheme quantises."""
         kernel = self.selector.linear(weight).chosen
-        return kernel.name if weight.scheme and weight.scheme.activations and not kernel.consumes(weight) else None
+        return kernel.name if calibrated_activations(weight) and not kernel.consumes(weight) else None
 
     def kernel_counts(self) -> Counter[str]:
-        """How many sites each kernel takes."""
+        """How many sites each kernel takes in the shortest steps."""
         selector = self.selector
         return Counter(
             selector.kernel(selector.site(node, op), op).chosen.name
-            for node, op in op_nodes(self.graph)
+            for node, op in op_nodes(self.ranges[0].graph)
             if not op.is_view
         )
 
+    def why_unfused(self, flag: str) -> str | None:
+        """None if the fusion applies somewhere, or another took its sites."""
+        sites = [site for site in self.sites if site.fusion == flag]
+        if any(site.outcome != "declined" for site in sites):
+            return None
+        if flag in _COLLECTIVE and self.settings.tensor_parallel_size == 1:
+            return "it acts on collectives, and one device has none"
+        if sites:
+            return sites[0].reason
+        return self.gate.flag_refusal(flag) or "this model, with these kernels, has no site for it"
 
-def make_plan(model: ModelDescription, settings: EngineSettings, plugins: Plugins, device: Device) -> Plan:
+    def warnings(self) -> Iterator[str]:
+        """One for each thing that the user or the checkpoint asks for, and does not get."""
+        for name, origin in self.origins.items():
+            flag, is_asked = name.removeprefix(PASSES), origin.origin == "user" and name.startswith(PASSES)
+            if is_asked and (origin.value is True or (origin.value and flag in _COLLECTIVE)):
+                yield from (f"{flag} has no effect: {reason}" for reason in [self.why_unfused(flag)] if reason)
+        linears = [weight for weight in self.weights if isinstance(weight, LinearWeight) and weight.scheme]
+        for scheme, kernel in dict.fromkeys((weight.scheme, self.weight_only_kernel(weight)) for weight in linears):
+            if kernel:
+                yield f"{scheme} runs weight-only, because {kernel} has no arithmetic for those activations"
+
+
+def make_plan(
+    model: ModelDescription, given: EngineSettings, plugins: Plugins, device: Device, every_site: bool = False
+) -> Plan:
+    """With `every_site`, the account also has the sites of fusions that are off, which take time to find."""
     graph = trace(model)
+    schemes = frozenset(weight.scheme for weight in arguments_of(graph, LinearWeight) if weight.scheme)
+    hidden_size = getattr(model.config, "hidden_size", None)
+    settled = settle(Setup(given, model.dtype, hidden_size, schemes), model, plugins, device)
+    settings = settled.setup.settings
+    check_op_names(settings.compilation_config, graph)
     cache = CacheSpec(
         layers=tuple(arguments_of(graph, AttentionLayer)),
         dtype=model.dtype,
@@ -56,12 +122,63 @@ def make_plan(model: ModelDescription, settings: EngineSettings, plugins: Plugin
         max_context=model.max_context,
         fp8=settings.kv_cache_dtype != "auto",
     )
-    selector = Selector(plugins, device, cache, settings.disabled_kernels)
-    insert_quantization(graph, selector)
-    flags = (
-        set() if settings.enforce_eager else {cell.flag for cell in plugins.collect("fuseplane_fusion_support", device)}
-    )
+    selector = Selector(plugins, device, cache, settings)
+    gate = Gate(settled, plugins.collect("fuseplane_fusion_support", device), device.platform)
     fusions = [
-        fusion for fusion in (*CORE_FUSIONS, *plugins.collect("fuseplane_passes", device)) if fusion.flag in flags
+        fusion
+        for fusion in (*CORE_FUSIONS, *plugins.collect("fuseplane_passes", device))
+        if every_site or getattr(settings.compilation_config.pass_config, fusion.flag, False)
     ]
-    return Plan(graph, cache, selector, rewrite(graph, fusions, selector))
+
+    dump = Dump(settings.compilation_config.debug_dump_path, "all_tokens")
+    dump("traced", graph)
+    insert_padding(graph, lambda weight: selector.linear(weight).chosen.input_width(weight))
+    insert_quantization(graph, lambda weight: selector.linear(weight).chosen.consumes(weight))
+    dump("padded_and_quantised", graph)
+    number_parts(graph)
+    found = [candidate for fusion in fusions for candidate in find(graph, fusion)]
+    missed = list(_weight_only_sites(graph, fusions, selector)) if every_site else []
+    token_ranges = gate.token_ranges({one.fusion for one in found if not gate.flag_refusal(one.fusion.flag)})
+    selector.prefer_outputs(
+        {
+            one.parameters["scheme"].variant
+            for one in found
+            if one.fusion.flag == attn_quant.FLAG and not gate.refusal(one.fusion, one.parameters, token_ranges[0])
+        }
+    )
+
+    ranges, active = [], [fusion for fusion in fusions if not gate.flag_refusal(fusion.flag)]
+    order = [fusion.flag for fusion in fusions]
+    for tokens in token_ranges:
+        fused = copy_graph(graph) if every_site or tokens != token_ranges[-1] else graph
+        dump = Dump(settings.compilation_config.debug_dump_path, "tokens_{}-{}".format(*tokens))
+        sites = rewrite(fused, active, selector, tokens, partial(gate.refusal, tokens=tokens), found, dump)
+        dump("final", fused)
+        for one, reason in missed:
+            ops = tuple(part.op for part in sorted(one.parts))
+            sites.append(SiteReport(one.fusion.flag, one.layer, tokens, "declined", None, reason, ops))
+        ranges.append(RangePlan(tokens, fused, sorted(sites, key=lambda site: order.index(site.fusion))))
+    return Plan(settings, settled.origins, cache, selector, gate, ranges, graph if every_site else None)
+
+
+def _weight_only_sites(
+    graph: fx.Graph, fusions: Sequence[Fusion], selector: Selector
+) -> Iterator[tuple[Candidate, str]]:
+    """The sites that there would be, if every kernel quantised its input as the checkpoint was calibrated to."""
+    calibrated = copy_graph(graph)
+    insert_quantization(calibrated, calibrated_activations)
+    reasons = {}
+    for node, _ in op_nodes(calibrated):
+        codes, weight = node.kwargs.get("codes"), node.kwargs.get("weight")
+        if "parts" not in node.meta and isinstance(codes, fx.Node) and isinstance(weight, LinearWeight):
+            choice = selector.linear(weight)
+            others = "".join(f" ({name}: {why})" for name, why in choice.passed_over.items() if "install" in why)
+            reasons[codes] = f"{choice.chosen.name} runs weight-only, so nothing is quantised{others}"
+    number_parts(calibrated)
+    seen: set[tuple[str, fx.Node]] = set()
+    for one in (one for fusion in fusions if reasons for one in find(calibrated, fusion)):
+        codes = next((node for node in one.match.results if node in reasons), None)
+        # A fusion of the "16" variant has a form without the quantisation, which the account already holds.
+        if codes and one.fusion.variant(one.parameters) != "16" and (one.fusion.flag, codes) not in seen:
+            seen.add((one.fusion.flag, codes))
+            yield one, reasons[codes]

@@ -1,59 +1,91 @@
 """The driver that applies fusions, and accounts for every site that it finds."""
 
 import operator
-from collections.abc import Iterable
-from dataclasses import dataclass
-from typing import Literal
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import groupby
 
 from torch import fx
 
 from fuseplane.backend import Fusion
-from fuseplane.compiler.graph import Recorder, Value, describe
+from fuseplane.backend.fusion import Parameters
+from fuseplane.backend.kernels import accept_all
+from fuseplane.compiler.account import Account, SiteReport
+from fuseplane.compiler.gate import Tokens
+from fuseplane.compiler.graph import Part, Recorder, Value, describe, number_parts, parts_of
 from fuseplane.compiler.patterns import Match, Pattern
 from fuseplane.compiler.selection import REFERENCE, Selector
 from fuseplane.ops import Op
 
 
 @dataclass(frozen=True)
-class SiteReport:
-    fusion: str
-    layer: int | None
-    outcome: Literal["fused", "declined"]
-    kernel: str | None = None
-    reason: str | None = None
+class Candidate:
+    fusion: Fusion
+    match: Match
+    parameters: Parameters
+    parts: frozenset[Part]  # the traced ops that it covers
+
+    @property
+    def layer(self) -> int | None:
+        layer: int | None = self.match.results[-1].meta["layer"]
+        return layer
 
 
 class _DeclinedError(Exception):
     """Carries the reason. The graph is as it was."""
 
 
-def rewrite(graph: fx.Graph, fusions: Iterable[Fusion], selector: Selector) -> list[SiteReport]:
-    """Apply each fusion in turn, in place."""
-    reports = []
-    for fusion in fusions:
-        pattern = Pattern(fusion.before)
-        gone: set[fx.Node] = set()
-        for node in list(graph.nodes):
-            if node in gone or (match := pattern.match(node)) is None:
-                continue
-            layer = node.meta["layer"]
+def find(graph: fx.Graph, fusion: Fusion) -> Iterator[Candidate]:
+    """The graph may be rewritten between one and the next."""
+    pattern = Pattern(fusion.before)
+    for node in pattern.starts(graph):
+        if not node._erased and (match := pattern.match(node)):
+            parameters = {name: describe(arg) for name, arg in match.parameters.items()}
+            if fusion.is_site(parameters):
+                yield Candidate(fusion, match, parameters, frozenset().union(*map(parts_of, match.calls)))
+
+
+def rewrite(
+    graph: fx.Graph,
+    fusions: Sequence[Fusion],
+    selector: Selector,
+    tokens: Tokens = (1, sys.maxsize),
+    refusal: Callable[[Fusion, Parameters], str | None] = accept_all,
+    traced_sites: Sequence[Candidate] = (),
+    watch: Callable[[str, fx.Graph], None] = accept_all,
+) -> list[SiteReport]:
+    """Apply each fusion in turn, in place. `watch` is shown the graph before and after each pass.
+
+    A site that an earlier fusion takes cannot be found afterwards, so the account opens with `traced_sites`.
+    """
+    number_parts(graph)
+    account = Account(tokens)
+    for one in traced_sites:
+        account.open(one.fusion.flag, one.layer, one.parts, refusal(one.fusion, one.parameters))
+    for flag, forms in groupby(fusions, lambda fusion: fusion.flag):
+        watch(f"{flag}.before", graph)
+        for one in (one for fusion in forms for one in find(graph, fusion)):
+            reason = refusal(one.fusion, one.parameters)
+            site = account.open(flag, one.layer, one.parts, reason)
             try:
-                kernel = _replace(graph, fusion, match, selector)
+                if reason is None:
+                    account.fused(site, one.parts, _replace(graph, one, selector))
             except _DeclinedError as declined:
-                reports.append(SiteReport(fusion.flag, layer, "declined", reason=str(declined)))
-            else:
-                gone |= match.calls
-                reports.append(SiteReport(fusion.flag, layer, "fused", kernel=kernel))
-    return reports
+                account.declined(site, str(declined))
+        watch(f"{flag}.after", graph)
+    return account.close()
 
 
-def _replace(graph: fx.Graph, fusion: Fusion, match: Match, selector: Selector) -> str:
+def _replace(graph: fx.Graph, candidate: Candidate, selector: Selector) -> str:
     """Put `after` in the match's place, and return the names of the kernels that take it."""
+    fusion, views = candidate.fusion, set(filter(_is_view, candidate.match.calls.difference(candidate.match.results)))
+    match = replace(candidate.match, calls=candidate.match.calls - views)
     place = _place(match)
-    if reason := fusion.declines({name: describe(arg) for name, arg in match.parameters.items()}):
+    if reason := fusion.declines(candidate.parameters):
         raise _DeclinedError(reason)
 
-    recorder = Recorder(graph, match.results[-1].meta["layer"])
+    recorder = Recorder(graph, candidate.layer)
     args = {name: Value(arg, recorder) if isinstance(arg, fx.Node) else arg for name, arg in match.parameters.items()}
     with graph.inserting_before(place):
         made = fusion.after(**args)
@@ -63,11 +95,24 @@ def _replace(graph: fx.Graph, fusion: Fusion, match: Match, selector: Selector) 
         _erase(graph, recorder.recorded)
         raise
 
+    flags = (*(flag for node in sorted(match.calls) for flag in node.meta.get("fusions", ())), fusion.flag)
+    for node in recorder.recorded:
+        if not _is_view(node) and isinstance(node.target, Op):
+            node.meta.update(parts=candidate.parts, fusions=tuple(dict.fromkeys(flags)))
     for old, new in zip(match.results, made if isinstance(made, tuple) else (made,), strict=True):
         assert old.meta["spec"] == new.spec, f"{fusion.flag} changes the shape or type of {old}"
         old.replace_all_uses_with(new.node)
     _erase(graph, [*match.calls, *_unread_results(match)])
+    for view in sorted(views, reverse=True):
+        if not view.users:
+            graph.erase_node(view)
     return ", ".join(kernels)
+
+
+def _is_view(node: fx.Node) -> bool:
+    """A view costs nothing, so one that others read simply stays."""
+    whole = node.all_input_nodes[0] if node.target is operator.getitem else node
+    return isinstance(whole.target, Op) and whole.target.is_view
 
 
 def _place(match: Match) -> fx.Node:
@@ -75,13 +120,17 @@ def _place(match: Match) -> fx.Node:
     inside = match.calls | _unread_results(match)
     for node in sorted(match.calls.difference(match.results)):
         if outsider := next((user for user in node.users if user not in inside), None):
-            raise _DeclinedError(f"{node.name} has another consumer, {outsider.name}")
+            raise _DeclinedError(f"the result of {_op_name(node)} has another consumer, {_op_name(outsider)}")
     readers = [user for result in match.results for user in result.users if user not in inside]
     place = min([max(match.calls), *readers])
     inputs = [arg for arg in match.parameters.values() if isinstance(arg, fx.Node)]
     if late := next((node for node in inputs if node in inside or not node < place), None):
-        raise _DeclinedError(f"its input {late.name} is not ready before its first result is needed")
+        raise _DeclinedError(f"its input from {_op_name(late)} is not ready before its first result is needed")
     return place
+
+
+def _op_name(node: fx.Node) -> str:
+    return str((node.all_input_nodes[0] if node.target is operator.getitem else node).target)
 
 
 def _unread_results(match: Match) -> set[fx.Node]:
@@ -101,6 +150,6 @@ def _kernels(nodes: list[fx.Node], selector: Selector) -> list[str]:
     return names
 
 
-def _erase(graph: fx.Graph, nodes: Iterable[fx.Node]) -> None:
+def _erase(graph: fx.Graph, nodes: Sequence[fx.Node]) -> None:
     for node in sorted(nodes, reverse=True):
         graph.erase_node(node)

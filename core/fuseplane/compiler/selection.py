@@ -1,14 +1,17 @@
 """Choosing the attention backend, each weight's linear kernel, and each site's kernel, with the reasons."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Generic, TypeVar
 
 from torch import fx
 
-from fuseplane.backend import AttentionBackend, CacheSpec, Device, Kernel, LinearKernel, LinearWeight, Site
-from fuseplane.compiler.graph import describe, output_specs
+from fuseplane import ops
+from fuseplane.backend import AttentionBackend, CacheSpec, Device, Inductor, Kernel, LinearKernel, LinearWeight, Site
+from fuseplane.compiler.graph import describe, op_nodes, output_specs
+from fuseplane.config import CompilationConfig, CompilationMode, EngineSettings
+from fuseplane.config.compilation import op_name
 from fuseplane.errors import SettingsError, suggest
 from fuseplane.ops import Op
 from fuseplane.plugins import Plugins
@@ -16,6 +19,7 @@ from fuseplane.reference.attention import REFERENCE_ATTENTION
 from fuseplane.reference.linear import REFERENCE_LINEAR
 
 REFERENCE = "reference"
+INDUCTOR = "inductor"  # its sites are bound to their references, which lowering then compiles
 Candidate = TypeVar("Candidate", Kernel, LinearKernel, AttentionBackend)
 
 
@@ -26,17 +30,28 @@ class Choice(Generic[Candidate]):
 
 
 class Selector:
-    def __init__(self, plugins: Plugins, device: Device, cache: CacheSpec, disabled: Sequence[str]) -> None:
+    def __init__(self, plugins: Plugins, device: Device, cache: CacheSpec, settings: EngineSettings) -> None:
         self.device = device
-        self._disabled = disabled
+        self._config = settings.compilation_config
+        compiles = self._config.mode == CompilationMode.VLLM_COMPILE
+        self.compiler: Inductor | None = plugins.first("fuseplane_compiler", device) if compiles else None
+        self._cache = cache
+        self._disabled = settings.disabled_kernels
+        self._wanted_attention = settings.attention_backend
         self._kernels: list[Kernel] = plugins.collect("fuseplane_kernels", device)
         self._linear_kernels: list[LinearKernel] = plugins.collect("fuseplane_linear_kernels", device)
-        backends: list[AttentionBackend] = plugins.collect("fuseplane_attention_backends", device)
-        _check_patterns(
-            disabled, {one.name for kind in (self._kernels, self._linear_kernels, backends) for one in kind}
-        )
-        self.attention = self._choose(backends, lambda backend: backend.declines(cache), REFERENCE_ATTENTION)
+        self._backends: list[AttentionBackend] = plugins.collect("fuseplane_attention_backends", device)
+        kinds = (self._kernels, self._linear_kernels, self._backends)
+        _check_patterns(self._disabled, {one.name for kind in kinds for one in kind})
+        self.attention = self._choose_attention(())
         self._linear_choices: dict[LinearWeight, Choice[LinearKernel]] = {}
+
+    def prefer_outputs(self, variants: Collection[str]) -> None:
+        """Take an attention backend that can write these, if there is one and the user has named none."""
+        if variants and not self._wanted_attention:
+            choice = self._choose_attention(variants)
+            if choice.chosen is not REFERENCE_ATTENTION:
+                self.attention = choice
 
     def linear(self, weight: LinearWeight) -> Choice[LinearKernel]:
         def declines(kernel: LinearKernel) -> str | None:
@@ -63,9 +78,32 @@ class Selector:
         )
 
     def kernel(self, site: Site, op: Op) -> Choice[Kernel]:
-        reference = Kernel(REFERENCE, op.name, load=lambda *_: op.reference)
+        is_off = op.is_plain and not self._config.runs_kernel(op.name)
+        compiles = op.is_plain and self.compiler and (is_off or self.compiler.takes_leftovers)
+        fallback = Kernel(INDUCTOR if compiles else REFERENCE, op.name, load=lambda *_: op.reference)
         candidates = [kernel for kernel in self._kernels if kernel.op == op.name]
-        return self._choose(candidates, lambda kernel: kernel.declines(site), reference)
+        return self._choose(
+            candidates, lambda kernel: "custom_ops turns it off" if is_off else kernel.declines(site), fallback
+        )
+
+    def _choose_attention(self, outputs: Collection[str]) -> Choice[AttentionBackend]:
+        wanted, names = self._wanted_attention, [*(backend.name for backend in self._backends), REFERENCE]
+
+        def declines(backend: AttentionBackend) -> str | None:
+            if wanted and backend.name.lower() != wanted.lower():
+                return f"attention_backend is {wanted}"
+            lacking = " or ".join(sorted(set(outputs).difference(backend.writes)))
+            return backend.declines(self._cache) or (f"it does not write {lacking} output" if lacking else None)
+
+        choice = self._choose(self._backends, declines, REFERENCE_ATTENTION)
+        if wanted and choice.chosen.name.lower() != wanted.lower():
+            if name := next((name for name in names if name.lower() == wanted.lower()), None):
+                raise SettingsError(
+                    f"attention_backend={name} cannot serve, for {choice.passed_over[name]}; leave it out"
+                )
+            remedy = suggest(wanted, names, f"choose from {', '.join(names)}")
+            raise SettingsError(f"{self.device.platform} has no attention backend {wanted}; {remedy}")
+        return choice
 
     def _choose(
         self, candidates: Iterable[Candidate], declines: Callable[[Candidate], str | None], fallback: Candidate
@@ -78,6 +116,25 @@ class Selector:
                 return Choice(candidate, passed_over)
             passed_over[candidate.name] = reason
         return Choice(fallback, passed_over)
+
+
+def check_op_names(config: CompilationConfig, graph: fx.Graph) -> None:
+    """Raises `SettingsError` unless `custom_ops` and `splitting_ops` name ops that they can act on."""
+    known = {op.name: op for op in vars(ops).values() if isinstance(op, Op)} | {
+        op.name: op for _, op in op_nodes(graph)
+    }
+    plain = sorted(["quant_fp8", *(name for name, op in known.items() if op.is_plain)])
+    for entry in config.custom_ops or ():
+        if entry not in ("all", "none") and (name := op_name(entry)) not in plain:
+            if name in known:
+                raise SettingsError(f"custom_ops cannot switch {name}, which is no plain op; use disabled_kernels")
+            remedy = suggest(name, plain, f"choose from {', '.join(plain)}")
+            raise SettingsError(f"custom_ops names {name}, which is no op; {remedy}")
+    whole = sorted(name for name, op in known.items() if not op.is_view)
+    for entry in config.splitting_ops or ():
+        if (name := op_name(entry)) not in whole:
+            remedy = suggest(name, whole, f"choose from {', '.join(whole)}")
+            raise SettingsError(f"splitting_ops names {entry}, which is no op; {remedy}")
 
 
 def _check_patterns(patterns: Sequence[str], names: set[str]) -> None:

@@ -43,7 +43,16 @@ def describe(error: ValidationError, model: type[BaseModel]) -> str:
         case "missing":
             return f"{name} is missing; give it a value"
         case "value_error":
-            return str(problem["ctx"]["error"])
+            cause = problem["ctx"]["error"]
+            return f"in {name}, {cause}" if name and isinstance(cause, SettingsError) else str(cause)
     shown = repr(problem["input"])
     message = problem["msg"].replace("Input", "it", 1)
     return f"{name}={shown[:60]} is invalid; {message[0].lower()}{message[1:]}"
+
+
+def comma_separated(value: Any) -> Any:
+    """For a list of names: also takes one text, and names with commas between them."""
+    entries = [value] if isinstance(value, str) else value
+    if isinstance(entries, list | tuple) and all(isinstance(entry, str) for entry in entries):
+        return [name.strip() for entry in entries for name in entry.split(",") if name.strip()]
+    return value

@@ -5,7 +5,8 @@ from typing import Any, Literal
 
 from pydantic import Field, field_validator
 
-from fuseplane.config.base import Settings
+from fuseplane.config.base import Settings, comma_separated
+from fuseplane.config.compilation import CompilationConfig, KernelConfig, nested_settings
 
 _DTYPE_ALIASES = {"half": "float16", "float": "float32", "bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
 
@@ -58,10 +59,22 @@ class EngineSettings(Settings):
 
     # Platform and kernels.
     platform: str | None = Field(None, description="a name from `fuseplane backends`; by default detected")
+    emulate: bool = Field(False, description="run the platform's plan on this machine, on reference kernels")
+    without: list[str] = Field([], description="vendor libraries to treat as not installed")
     tensor_parallel_size: int = Field(1, ge=1, description="devices that share the model")
-    enforce_eager: bool = Field(False, description="run the kernels one by one, unfused and not replayed")
+    attention_backend: str | None = Field(None, description="one that `fuseplane explain` names; by default the best")
     disabled_kernels: list[str] = Field([], description="kernels to pass over, by name or pattern, such as 'cpu_*'")
     additional_config: dict[str, dict[str, Any]] = Field({}, description="backends' own settings, by namespace")
+
+    # Optimisation.
+    optimization_level: int = Field(2, ge=0, le=3, description="a preset of the settings below; yours always win")
+    compilation_config: CompilationConfig = Field(
+        default_factory=CompilationConfig, description="as JSON, or one at a time: -cc.pass_config.fuse_norm_quant=True"
+    )
+    kernel_config: KernelConfig = Field(
+        default_factory=KernelConfig, description="as JSON, or one at a time: --kernel-config.NAME=VALUE"
+    )
+    enforce_eager: bool = Field(False, description="sets mode and cudagraph_mode to NONE: kernels run one by one")
 
     # Reporting.
     disable_log_stats: bool = Field(False, description="log no throughput and cache figures")
@@ -82,13 +95,21 @@ class EngineSettings(Settings):
     def _number(cls, value: Any) -> Any:
         return int(value) if isinstance(value, str) and value.isdecimal() else value
 
-    @field_validator("disabled_kernels", mode="before")
+    @field_validator("disabled_kernels", "without", mode="before")
     @classmethod
     def _comma_separated(cls, value: Any) -> Any:
-        entries = [value] if isinstance(value, str) else value
-        if isinstance(entries, list | tuple) and all(isinstance(entry, str) for entry in entries):
-            return [name.strip() for entry in entries for name in entry.split(",") if name.strip()]
-        return value
+        return comma_separated(value)
+
+    @field_validator("compilation_config", mode="before")
+    @classmethod
+    def _group_or_mode(cls, value: Any) -> Any:
+        value = nested_settings(value)
+        return {"mode": value} if isinstance(value, int) else value
+
+    @field_validator("kernel_config", mode="before")
+    @classmethod
+    def _group(cls, value: Any) -> Any:
+        return nested_settings(value)
 
     @field_validator("tensor_parallel_size")
     @classmethod

@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-from fuseplane.backend import LOGIT_ROWS, TOKENS, KVCache, LinearWeight, Slot
+from fuseplane.backend import LOGIT_ROWS, TOKENS, Device, KVCache, LinearWeight, Slot
 from fuseplane.compiler.bind import Lifetimes
-from fuseplane.compiler.plan import Plan
+from fuseplane.compiler.plan import Plan, RangePlan
 from fuseplane.config import EngineSettings
 from fuseplane.engine.logprobs import ROWS_AT_ONCE
 from fuseplane.engine.staging import max_logit_rows, staging_bytes
@@ -28,9 +28,9 @@ def format_bytes(count: float) -> str:
     return f"{count / (1 << 30):.2f} GiB" if count >= 1 << 30 else f"{count / (1 << 20):.1f} MiB"
 
 
-def plan_memory(plan: Plan, cache: KVCache, settings: EngineSettings, vocab_size: int) -> MemoryPlan:
+def plan_memory(plan: Plan, cache: KVCache, device: Device, vocab_size: int) -> MemoryPlan:
     """Computed from shapes alone, before anything is loaded."""
-    device, per_block = plan.selector.device, cache.bytes_per_block
+    settings, per_block = plan.settings, cache.bytes_per_block
     budget = int(settings.gpu_memory_utilization * device.memory_bytes)
     weight_bytes = sum(weight.num_bytes for weight in plan.weights)
     step_bytes = _step_bytes(plan, vocab_size) + cache.workspace_bytes
@@ -71,9 +71,21 @@ def _asked_for(settings: EngineSettings, per_block: int, spare: int) -> int:
 
 
 def _step_bytes(plan: Plan, vocab_size: int) -> int:
-    """An upper bound that holds even if a buffer is reused only for activations of its own shape."""
-    counts = {TOKENS: plan.cache.max_tokens, LOGIT_ROWS: max_logit_rows(plan.cache)}
-    lifetimes = Lifetimes(plan.graph)
+    """An upper bound. Each token range may keep buffers of its own."""
+    # Experts, and a model that is not traced, have activations that the graph does not show.
+    inner = [one for one in plan.weights if isinstance(one, LinearWeight) and one.role in ("linear", "expert")]
+    total, widest = staging_bytes(plan.cache, vocab_size), max((one.out_features for one in inner), default=0)
+    for part in plan.ranges:
+        counts = {TOKENS: part.tokens[1], LOGIT_ROWS: min(part.tokens[1], max_logit_rows(plan.cache))}
+        buffers = _buffers(part)
+        total += sum(slot.spec.num_bytes(counts) for slot in buffers)
+        widest = max(widest, *(slot.spec.width for slot in buffers if slot.spec.rows == TOKENS))
+    return total + 4 * _TEMPORARIES * max(plan.cache.max_tokens * widest, ROWS_AT_ONCE * vocab_size)
+
+
+def _buffers(part: RangePlan) -> list[Slot]:
+    """Enough even if a buffer is reused only for activations of its own shape."""
+    lifetimes = Lifetimes(part.graph)
     buffers: list[Slot] = []
     idle: list[Slot] = []
     for node, released in lifetimes.releases.items():
@@ -83,10 +95,4 @@ def _step_bytes(plan: Plan, vocab_size: int) -> int:
             else:
                 buffers.append(slot)
         idle += released
-    # Experts, and a model that is not traced, have activations that the graph does not show.
-    inner = [one for one in plan.weights if isinstance(one, LinearWeight) and one.role in ("linear", "expert")]
-    widest = max(
-        [slot.spec.width for slot in buffers if slot.spec.rows == TOKENS] + [one.out_features for one in inner]
-    )
-    temporaries = 4 * _TEMPORARIES * max(counts[TOKENS] * widest, ROWS_AT_ONCE * vocab_size)
-    return sum(slot.spec.num_bytes(counts) for slot in buffers) + temporaries + staging_bytes(plan.cache, vocab_size)
+    return buffers

@@ -1,6 +1,7 @@
 """Running one batch on the device."""
 
-from collections.abc import Sequence
+from bisect import bisect_left
+from collections.abc import Mapping, Sequence
 
 import torch
 
@@ -11,11 +12,18 @@ from fuseplane.engine.staging import Staging
 
 
 class Runner:
-    def __init__(self, runtime: Runtime, cache: KVCache, staging: Staging, replay: Replay) -> None:
+    def __init__(self, runtime: Runtime, cache: KVCache, staging: Staging, replays: Mapping[int, Replay]) -> None:
+        """`replays` has one for each token range, by its longest step."""
         self.runtime = runtime
         self.cache = cache
-        self.replay = replay
         self._staging = staging
+        self._limits = sorted(replays)
+        self._replays = [replays[limit] for limit in self._limits]
+
+    @property
+    def replay(self) -> Replay:
+        """The one for the step that is staged."""
+        return self._replays[bisect_left(self._limits, self._staging.step.num_tokens)]
 
     def run(self, batch: Batch, samplers: Sequence[SequenceSampler]) -> tuple[list[int], torch.Tensor]:
         """The sampled tokens, and the logits in `Staging`'s order of rows, which last until the next run."""

@@ -5,9 +5,10 @@ from __future__ import annotations
 import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from functools import cached_property
 from typing import Any, get_args, get_origin, get_type_hints
 
-from fuseplane.backend import TensorSpec
+from fuseplane.backend import KVCache, PackedLinear, Sampling, TensorSpec
 
 ShapeRule = Callable[..., TensorSpec | tuple[TensorSpec, ...]]
 
@@ -40,10 +41,20 @@ class Op:
         self.is_commutative = commutative
         self._signature = inspect.signature(reference)
 
-    @property
+    @cached_property
+    def _hints(self) -> dict[str, Any]:
+        return get_type_hints(self.reference)
+
+    @cached_property
+    def is_plain(self) -> bool:
+        """It is arithmetic on tensors alone, so `custom_ops` governs it and a compiler can take it."""
+        opaque = any(hint in (KVCache, PackedLinear, Sampling) for hint in self._hints.values())
+        return not (opaque or self.is_fused or self.is_view)
+
+    @cached_property
     def num_results(self) -> int | None:
         """The length of the tuple that it returns, where its annotation fixes one."""
-        returns = get_type_hints(self.reference).get("return")
+        returns = self._hints.get("return")
         return len(get_args(returns)) if get_origin(returns) is tuple and ... not in get_args(returns) else None
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:

@@ -39,14 +39,15 @@ class ReferenceLinear(PackedLinear):
         count = len(self.spec.names)
         parts = self._parts[index * count : (index + 1) * count]
         if scheme := self._activations:
-            largest = max(part.input_scale or 0 for part in parts)
+            largest = max(part.input_scale or 0 for part in parts) * (2 if scheme.fnuz else 1)
             scale = torch.tensor([largest], device=x.device) if scheme.has_static_scale else None
             x = ops.dequantize(*ops.quantize(x, scheme, scale), scheme=scheme, scale=scale)
         return self._product(x, parts, self.spec.dtype)
 
     def _product(self, x: Tensor, parts: list[LinearTensors], out_dtype: torch.dtype) -> Tensor:
         out = x.new_empty(len(x), self.spec.out_features, dtype=out_dtype)
-        x, step = x.float(), max(1, _SLICE_VALUES // x.shape[1])
+        x = x[:, : self.spec.in_features].float()  # without any padding
+        step = max(1, _SLICE_VALUES // x.shape[1])
         for part, target in zip(parts, out.split(list(self.spec.widths), dim=1), strict=True):
             for start in range(0, target.shape[1] if len(x) else 0, step):
                 rows = slice(start, start + step)

@@ -1,0 +1,44 @@
+"""`fuseplane explain`: a model's plan for a platform, from its config.json alone."""
+
+import argparse
+import json
+import sys
+from pathlib import Path
+
+from pydantic import Field
+
+from fuseplane.cli.flags import Commands, add_command, read_settings
+from fuseplane.config import EngineSettings
+from fuseplane.config.base import Settings
+from fuseplane.errors import SettingsError
+
+
+class ExplainSettings(Settings):
+    as_json: bool = Field(False, alias="json", description="print JSON instead of text")
+    html: Path | None = Field(None, description="also write a page that draws a layer before and after")
+
+
+def register(commands: Commands) -> None:
+    summary = "show the settings, kernels and fusions that a model gets on a platform, which need not be here"
+    add_command(commands, "explain", summary, {"output": ExplainSettings}).set_defaults(run=run)
+
+
+def run(args: argparse.Namespace) -> None:
+    own, engine = read_settings(args, ExplainSettings, EngineSettings)
+    options = ExplainSettings(**own)
+
+    from fuseplane.compiler.explain.page import as_html
+    from fuseplane.compiler.explain.report import explain
+    from fuseplane.compiler.explain.tables import as_text
+
+    report, plan = explain(EngineSettings(**engine))
+    if options.html:
+        try:
+            options.html.write_text(as_html(report, plan), encoding="utf-8")
+        except OSError as error:
+            raise SettingsError(f"{options.html} cannot be written ({error.strerror}); name another file") from None
+    print(json.dumps(report, indent=1) if options.as_json else as_text(report), flush=True)
+    for note in report["notes"] if options.as_json else ():
+        print(f"fuseplane: {note}", file=sys.stderr)
+    for warning in report["warnings"]:
+        print(f"fuseplane: warning: {warning}", file=sys.stderr)

@@ -1,0 +1,55 @@
+"""The compile cache on disk. An entry is one file: a digest, then the bytes that it vouches for."""
+
+import logging
+import os
+from contextlib import suppress
+from hashlib import sha256
+from pathlib import Path
+from uuid import uuid4
+
+logger = logging.getLogger("fuseplane")
+_DIGEST_BYTES = sha256().digest_size
+
+
+class CompileCache:
+    """Engines may share it: an entry appears whole or not at all. No fault of the disk stops a start."""
+
+    def __init__(self, folder: str | None) -> None:
+        caches = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
+        chosen = folder or os.environ.get("FUSEPLANE_CACHE_DIR") or f"{caches}/fuseplane"
+        self.folder = Path(os.path.expanduser(chosen))  # noqa: PTH111 - Path's own raises where there is no home
+        self._has_warned = False
+
+    def read(self, key: str) -> bytes | None:
+        path = self.folder / f"{key}.piece"
+        try:
+            stored = path.read_bytes()
+        except OSError:
+            return None
+        if stored[:_DIGEST_BYTES] == _digest(key, stored[_DIGEST_BYTES:]):
+            return stored[_DIGEST_BYTES:]
+        logger.warning("%s in the compile cache is damaged, so it is rebuilt", path)
+        return None
+
+    def write(self, key: str, content: bytes) -> None:
+        draft = self.folder / f"{uuid4().hex}.partial"
+        try:
+            self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            draft.write_bytes(_digest(key, content) + content)
+            draft.replace(self.folder / f"{key}.piece")
+        except OSError as error:
+            if not self._has_warned:
+                logger.warning(
+                    "the compile cache %s cannot be written (%s), so every start will compile; "
+                    "set FUSEPLANE_CACHE_DIR to a folder that can",
+                    self.folder,
+                    error.strerror,
+                )
+            self._has_warned = True
+        finally:
+            with suppress(OSError):
+                draft.unlink()
+
+
+def _digest(key: str, content: bytes) -> bytes:
+    return sha256(key.encode() + content).digest()

@@ -1,0 +1,1 @@
+"""What `fuseplane explain` shows: one report of plain data, written as text, as JSON or as a page."""

@@ -1,0 +1,69 @@
+"""Compiling one piece ahead of time, for any number of rows, into a package that holds its machine code."""
+
+import warnings
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import torch
+from torch import Tensor
+
+from fuseplane.backend import LOGIT_ROWS, TOKENS, Device, Inductor, TensorSpec
+from fuseplane.errors import brief
+
+_EXAMPLE_ROWS = {TOKENS: 61, LOGIT_ROWS: 59}  # they only guide Inductor's choice of which loops get threads
+_OPTIONS = {
+    "emulate_precision_casts": True,  # round where the references do
+    "cpp.dynamic_threads": True,
+}
+
+
+class CompileError(Exception):
+    """Its text is the cause and the remedy."""
+
+    def __init__(self, message: str, is_general: bool = False) -> None:
+        super().__init__(message)
+        self.is_general = is_general  # no other piece will compile either
+
+
+def compile_package(
+    function: Callable[..., tuple[Tensor, ...]],
+    activations: Sequence[TensorSpec],
+    weights: Sequence[Tensor],
+    device: Device,
+    compiler: Inductor,
+) -> bytes:
+    """`function` takes the activations and then the weights, all contiguous."""
+
+    class Module(torch.nn.Module):
+        def forward(self, tensors: list[Tensor]) -> tuple[Tensor, ...]:
+            return function(*tensors)
+
+    examples = [
+        *(torch.zeros(spec.shape(_EXAMPLE_ROWS), dtype=spec.dtype, device=device.torch_device) for spec in activations),
+        *(weight.clone(memory_format=torch.contiguous_format) for weight in weights),
+    ]
+    try:
+        _require_compiler()
+        rows = {name: torch.export.Dim(name) for name in _EXAMPLE_ROWS}
+        shapes = [*({0: rows[spec.rows]} for spec in activations), *(None for _ in weights)]
+        with TemporaryDirectory(prefix="fuseplane-") as folder, warnings.catch_warnings(action="ignore"):
+            path = Path(folder, "piece.pt2")
+            exported = torch.export.export(Module(), (examples,), dynamic_shapes=(shapes,))
+            options = {**_OPTIONS, **compiler.options}
+            torch._inductor.aoti_compile_and_package(exported, package_path=str(path), inductor_configs=options)
+            return path.read_bytes()
+    except CompileError:
+        raise
+    except Exception as error:
+        raise CompileError(f"Inductor failed ({brief(error)}); give the op a kernel in custom_ops") from error
+
+
+def _require_compiler() -> None:
+    from torch._inductor.cpp_builder import get_cpp_compiler
+    from torch._inductor.exc import InvalidCxxCompiler
+
+    try:
+        get_cpp_compiler()
+    except InvalidCxxCompiler:
+        raise CompileError("Inductor finds no C++ compiler; install one and name it in CXX", is_general=True) from None

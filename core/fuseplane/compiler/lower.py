@@ -1,0 +1,180 @@
+"""Handing what stays plain PyTorch to Inductor: each run of such calls is a piece, and equal pieces compile once."""
+
+import inspect
+import json
+import logging
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from hashlib import sha256
+from itertools import groupby
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fuseplane import __version__, ops
+from fuseplane.backend import Call, Program, Slot
+from fuseplane.compiler.cache import CompileCache
+from fuseplane.compiler.plan import Plan
+from fuseplane.compiler.selection import INDUCTOR, REFERENCE
+from fuseplane.config.levels import MODE
+from fuseplane.errors import SettingsError, brief
+from fuseplane.plugins import Plugins
+
+logger = logging.getLogger("fuseplane")
+_KEYED_SETTINGS = ("optimization_level", "compilation_config.", "kernel_config.", "disabled_kernels")
+_PATH_SETTINGS = ("debug_dump_path", "cache_dir")
+Compiled = Callable[[list[Tensor]], Sequence[Tensor]]
+
+
+class Piece:
+    """Calls as one function of tensors: the activations that come from outside, then the weights."""
+
+    def __init__(self, calls: Sequence[Call]) -> None:
+        self.calls = calls
+        made = [slot for call in calls for slot in call.outputs]
+        released = [slot for call in calls for slot in call.releases]
+        self.inputs = list(dict.fromkeys(slot for call in calls for slot in call.inputs.values() if slot not in made))
+        self.outputs = [slot for slot in made if slot not in released]
+        self.releases = tuple(slot for slot in released if slot not in made)
+        self.weights = [arg for call in calls for arg in call.constants.values() if isinstance(arg, Tensor)]
+
+    def __call__(self, *tensors: Tensor) -> tuple[Tensor, ...]:
+        values, weights = dict(zip(self.inputs, tensors, strict=False)), iter(tensors[len(self.inputs) :])
+        for call in self.calls:
+            constants = {
+                name: next(weights) if isinstance(arg, Tensor) else arg for name, arg in call.constants.items()
+            }
+            values.update(zip(call.outputs, replace(call, constants=constants)(values), strict=True))
+        return tuple(values[slot] for slot in self.outputs)
+
+    def structure(self) -> list[Any]:
+        """All that its compiled form depends on: no weight's value, and no layer's number."""
+        slots = [*self.inputs, *(slot for call in self.calls for slot in call.outputs)]
+        calls = [
+            (
+                call.site.op,
+                {name: slots.index(slot) for name, slot in call.inputs.items()},
+                {
+                    name: (arg.shape, arg.dtype) if isinstance(arg, Tensor) else arg
+                    for name, arg in call.constants.items()
+                },
+            )
+            for call in self.calls
+        ]
+        return [[slot.spec for slot in slots], calls, [slots.index(slot) for slot in self.outputs]]
+
+
+@dataclass
+class LoweringReport:
+    num_compiled: int = 0  # distinct pieces, compiled during this start
+    num_loaded: int = 0  # distinct pieces, found in the cache
+
+
+class Lowering:
+    """One engine's compiled pieces. All are ready when `lower` returns, so no request waits for one."""
+
+    def __init__(self, plan: Plan, plugins: Plugins) -> None:
+        self.report = LoweringReport()
+        self._plan = plan
+        self._plugins = plugins
+        self._cache = CompileCache(plan.settings.compilation_config.cache_dir)
+        self._compiled: dict[str, Compiled | None] = {}  # by structure
+        self._has_warned = False
+
+    def lower(self, program: Program) -> Program:
+        splits_first = not self._plan.settings.compilation_config.use_inductor_graph_partition
+
+        def kind(call: Call) -> tuple[bool, bool]:
+            return call.kernel == INDUCTOR, splits_first and call.is_split
+
+        calls: list[Call] = []
+        for (is_plain, _), run in groupby(program.calls, kind):
+            found = list(run)
+            calls += self._lowered(found) if is_plain else found
+        return replace(program, calls=tuple(calls))
+
+    def _lowered(self, calls: list[Call]) -> list[Call]:
+        piece = Piece(calls)
+        structure = repr(piece.structure())
+        if structure not in self._compiled:
+            self._compiled[structure] = self._load(piece, structure)
+        if (compiled := self._compiled[structure]) is None:
+            return [replace(call, kernel=REFERENCE) for call in calls]
+
+        def run(**inputs: Tensor) -> tuple[Tensor, ...]:
+            tensors = [tensor.contiguous() for tensor in (*inputs.values(), *piece.weights)]
+            has_rows = all(len(tensor) for tensor in inputs.values())  # Inductor assumes some
+            return tuple(compiled(tensors)) if has_rows else piece(*tensors)
+
+        inputs: dict[str, Slot] = {f"x{index}": slot for index, slot in enumerate(piece.inputs)}
+        site = replace(
+            calls[-1].site,
+            op="+".join(call.site.op for call in calls),
+            args={name: slot.spec for name, slot in inputs.items()},
+            outputs=tuple(slot.spec for slot in piece.outputs),
+        )
+        is_split = any(call.is_split for call in calls)
+        return [Call(site, INDUCTOR, run, inputs, {}, tuple(piece.outputs), False, piece.releases, is_split)]
+
+    def _load(self, piece: Piece, structure: str) -> Compiled | None:
+        key = sha256(json.dumps([structure, *self._context(piece)], default=str).encode()).hexdigest()
+        if (package := self._cache.read(key)) is not None:
+            try:
+                compiled = _open(package)
+                self.report.num_loaded += 1
+                return compiled
+            except RuntimeError as error:
+                logger.warning("a piece in the compile cache does not load (%s), so it is rebuilt", brief(error))
+        if (package := self._compile(piece)) is None:
+            return None
+        self._cache.write(key, package)
+        self.report.num_compiled += 1
+        return _open(package)
+
+    def _context(self, piece: Piece) -> Iterator[Any]:
+        """What else decides the code: the settings, the machine, and the version and source of all that had a say."""
+        device, compiler = self._plan.selector.device, self._plan.selector.compiler
+        yield {
+            name: origin.value
+            for name, origin in sorted(self._plan.origins.items())
+            if name.startswith(_KEYED_SETTINGS) and not name.endswith(_PATH_SETTINGS)
+        }
+        yield device.platform, device.name, device.architecture, torch.backends.cpu.get_cpu_capability(), compiler
+        yield __version__, torch.__version__, self._plugins.fingerprint()
+        files = {*Path(ops.__file__).parent.glob("*.py"), *(Path(inspect.getfile(call.run)) for call in piece.calls)}
+        yield [sha256(file.read_bytes()).hexdigest() for file in sorted(files) if file.is_file()]
+
+    def _compile(self, piece: Piece) -> bytes | None:
+        from fuseplane.compiler import inductor  # several seconds of imports, which a warm start never pays
+
+        selector, names, begin = (
+            self._plan.selector,
+            ", ".join(call.site.op for call in piece.calls),
+            time.perf_counter(),
+        )
+        assert selector.compiler is not None
+        try:
+            specs = [slot.spec for slot in piece.inputs]
+            package = inductor.compile_package(piece, specs, piece.weights, selector.device, selector.compiler)
+        except inductor.CompileError as error:
+            if self._plan.origins[MODE].origin == "user":
+                raise SettingsError(f"mode=VLLM_COMPILE cannot be honoured, for {error}, or set mode=NONE") from None
+            if not (error.is_general and self._has_warned):
+                logger.warning("plain ops run uncompiled, which is slower, for %s", error)
+            self._has_warned = True
+            return None
+        logger.info("compiled %s in %.1f s", names, time.perf_counter() - begin)
+        return package
+
+
+def _open(package: bytes) -> Compiled:
+    """Loading a package needs neither Inductor nor a compiler."""
+    with TemporaryDirectory(prefix="fuseplane-") as folder:
+        path = Path(folder, "piece.pt2")
+        path.write_bytes(package)
+        loader = torch._C._aoti.AOTIModelPackageLoader(str(path), "model", False, 1, -1)
+    return loader.run
