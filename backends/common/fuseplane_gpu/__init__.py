@@ -1,0 +1,1 @@
+"""What the GPU backends share. Their kernels are declared here and planned with; none has a body yet."""

@@ -1,0 +1,123 @@
+"""A GPU backend as a plugin: its platforms, and the hooks that answer from its declarations."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from importlib.util import find_spec
+
+from fuseplane.backend import (
+    AttentionBackend,
+    Capture,
+    Cell,
+    Default,
+    Device,
+    Inductor,
+    Kernel,
+    LinearKernel,
+    Platform,
+    Settings,
+    Unavailable,
+    hookimpl,
+)
+from fuseplane_gpu.declare import Declarations, planned
+
+GIB = 1 << 30
+
+
+@dataclass(frozen=True)
+class Card:
+    name: str
+    architecture: str
+    memory_bytes: int
+
+
+@dataclass(frozen=True)
+class Target:
+    """One platform."""
+
+    example: Device
+    aliases: tuple[str, ...]
+    stands_for: tuple[str, ...] = ()
+    also_serves: tuple[str, ...] = ()  # architectures besides the example's
+
+
+class GpuBackend:
+    def __init__(
+        self,
+        targets: Sequence[Target],
+        find_card: Callable[[], Card | Unavailable],
+        declare: Callable[[Device], Declarations],
+        settings: Mapping[str, type[Settings]] | None = None,
+    ) -> None:
+        self._targets = targets
+        self._find_card = find_card
+        self._declare = declare
+        self._settings = settings
+
+    @hookimpl
+    def fuseplane_platforms(self) -> Sequence[Platform]:
+        return [
+            Platform(
+                one.example.platform,
+                partial(self._probe, one),
+                interface_version=1,
+                aliases=one.aliases,
+                example=one.example,
+                stands_for=one.stands_for,
+            )
+            for one in self._targets
+        ]
+
+    @hookimpl
+    def fuseplane_settings(self) -> Mapping[str, type[Settings]] | None:
+        return self._settings
+
+    @hookimpl
+    def fuseplane_defaults(self, device: Device) -> Sequence[Default]:
+        return self._declared(device).defaults
+
+    @hookimpl
+    def fuseplane_attention_backends(self, device: Device) -> Sequence[AttentionBackend]:
+        return self._declared(device).attention
+
+    @hookimpl
+    def fuseplane_linear_kernels(self, device: Device) -> Sequence[LinearKernel]:
+        return self._declared(device).linear
+
+    @hookimpl
+    def fuseplane_kernels(self, device: Device) -> Sequence[Kernel]:
+        return self._declared(device).kernels
+
+    @hookimpl
+    def fuseplane_fusion_support(self, device: Device) -> Sequence[Cell]:
+        return self._declared(device).cells
+
+    @hookimpl
+    def fuseplane_compiler(self, device: Device) -> Inductor | None:
+        return Inductor() if self._serves(device) else None
+
+    @hookimpl
+    def fuseplane_capture(self, device: Device) -> Capture | None:
+        return planned("graph capture") if self._serves(device) else None
+
+    def _serves(self, device: Device) -> bool:
+        return any(one.example.platform == device.platform for one in self._targets)
+
+    def _declared(self, device: Device) -> Declarations:
+        return self._declare(device) if self._serves(device) else Declarations()
+
+    def _probe(self, target: Target, options: Mapping[str, Settings]) -> Unavailable:
+        example, card = target.example, self._find_card()
+        if isinstance(card, Unavailable):
+            return card
+        if card.architecture not in (example.architecture, *target.also_serves):
+            return Unavailable(f"{card.name} is {card.architecture}, not {example.architecture}")
+        device = replace(
+            example,
+            name=card.name,
+            architecture=card.architecture,
+            memory_bytes=card.memory_bytes,
+            options=options,
+            libraries=frozenset(filter(find_spec, example.libraries)),
+        )
+        return Unavailable(f"{card.name} is here, but its kernels are only planned in this version", device)

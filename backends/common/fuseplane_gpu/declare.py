@@ -1,0 +1,121 @@
+"""Declaring kernels and cells as data: names, the sites that they accept, and the reasons for the rest."""
+
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NoReturn
+
+from fuseplane.backend import (
+    AttentionBackend,
+    CacheSpec,
+    Cell,
+    Default,
+    Device,
+    Kernel,
+    LinearKernel,
+    PlatformError,
+    Site,
+    TensorSpec,
+)
+
+Check = Callable[[Any], str | None]  # the reason to decline a site, a weight or a cache
+SIXTEEN_BIT = ("float16", "bfloat16")
+FP8_VARIANTS = ("fp8_static", "fp8_token", "fp8_group")
+GROUP_SIZES = (128, 64)
+PASSES = "compilation_config.pass_config."
+
+
+@dataclass
+class Declarations:
+    """All that a backend has for one device."""
+
+    attention: list[AttentionBackend] = field(default_factory=list)
+    linear: list[LinearKernel] = field(default_factory=list)
+    kernels: list[Kernel] = field(default_factory=list)
+    cells: list[Cell] = field(default_factory=list)
+    defaults: list[Default] = field(default_factory=list)
+
+
+def planned(name: str) -> Callable[..., NoReturn]:
+    """In the place of a body."""
+
+    def load(*_: object) -> NoReturn:
+        raise PlatformError(f"{name} is planned, and has no body yet; use --emulate to run its reference")
+
+    return load
+
+
+def first_reason(*checks: Check) -> Check:
+    return lambda subject: next(filter(None, (check(subject) for check in checks)), None)
+
+
+def kernel(name: str, op: str, *checks: Check, priority: int = 0) -> Kernel:
+    return Kernel(name, op, planned(name), first_reason(*checks), priority)
+
+
+def linear(name: str, *checks: Check, **fields: Any) -> LinearKernel:
+    return LinearKernel(name, planned(name), first_reason(*checks), **fields)
+
+
+def attention(
+    into: Declarations, name: str, *checks: Check, is_mla: bool = False, writes: Collection[str] = (), priority: int = 0
+) -> None:
+    """An attention backend and, if it `writes` quantised output, the kernel that does so on its cache."""
+
+    def kind(cache: CacheSpec) -> str | None:
+        if all(bool(layer.latent_size) == is_mla for layer in cache.layers):
+            return None
+        return "it is for MLA" if is_mla else "it is not for MLA"
+
+    def owner(site: Site) -> str | None:
+        return None if site.attention_backend == name else f"the cache belongs to {site.attention_backend}"
+
+    into.attention.append(AttentionBackend(name, planned(name), first_reason(kind, *checks), priority, tuple(writes)))
+    op = "latent_attention_quant" if is_mla else "attention_quant"
+    into.kernels.append(kernel(name, op, owner, quantises(*writes), priority=priority))
+
+
+def cells(flag: str, kernels: Mapping[str, str], **fields: Any) -> list[Cell]:
+    """One for each variant. Which levels turn them on is the backend's `Default`s."""
+    limits: dict[str, dict[str, Any]] = {"16": {"dtypes": SIXTEEN_BIT}, "fp8_group": {"group_sizes": GROUP_SIZES}}
+    return [
+        Cell(flag, variant, name, on_from_level=None, **limits.get(variant.removeprefix("mla_"), {}) | fields)
+        for variant, name in kernels.items()
+    ]
+
+
+def needs(device: Device, library: str) -> Check:
+    return lambda _: None if library in device.libraries else f"{library} is not installed"
+
+
+def type_name(described: Any) -> str:
+    return str(described.dtype).removeprefix("torch.")
+
+
+def sixteen_bit(subject: Any) -> str | None:
+    """Of a weight, a cache, or a site's first activation."""
+    if isinstance(subject, Site):
+        subject = next(arg for arg in subject.args.values() if isinstance(arg, TensorSpec))
+    return None if type_name(subject) in SIXTEEN_BIT else f"it takes a 16-bit type, not {type_name(subject)}"
+
+
+def quantises(*variants: str, group_sizes: Collection[int] = GROUP_SIZES, power_of_two: bool = True) -> Check:
+    def check(site: Site) -> str | None:
+        scheme = site.args["scheme"]
+        if scheme.variant not in variants:
+            return f"it does not write {scheme.variant}"
+        if scheme.variant == "fp8_group" and scheme.group_size not in group_sizes:
+            return f"it does not write groups of {scheme.group_size}"
+        return "it does not round scales to powers of two" if scheme.power_of_two and not power_of_two else None
+
+    return check
+
+
+def norms_alike(site: Site) -> str | None:
+    """Each norm's weight has its input's type."""
+    x = next(arg for arg in site.args.values() if isinstance(arg, TensorSpec))
+    odd = next((arg for name, arg in site.args.items() if name.endswith("weight") and arg.dtype != x.dtype), None)
+    return odd and f"its weight is {type_name(odd)}, and its input {type_name(x)}"
+
+
+def whole_row(site: Site) -> str | None:
+    return None if site.args["weight"].shape == (site.args["x"].width,) else "the norm does not span the whole row"

@@ -1,0 +1,21 @@
+"""NVIDIA Ampere (SM80, SM86), which runs FP8 checkpoints weight-only, and Ada (SM89), which has FP8 arithmetic."""
+
+from fuseplane.backend import Device
+from fuseplane_gpu import nvidia
+from fuseplane_gpu.backend import GpuBackend, Target
+from fuseplane_gpu.declare import Declarations, cells
+
+
+def declare(device: Device) -> Declarations:
+    declared = nvidia.declare(device)
+    if device.fp8:
+        variants = ("fp8_static", "fp8_group")
+        declared.cells += cells("fuse_act_quant", dict.fromkeys(variants, "triton_silu_and_mul_quant"))
+    return declared
+
+
+TARGETS = (
+    Target(nvidia.example("sm80", "NVIDIA A100", 80, fp8=None), aliases=("cuda",), also_serves=("sm86",)),
+    Target(nvidia.example("sm89", "NVIDIA L40S", 48), aliases=("cuda",)),
+)
+BACKEND = GpuBackend(TARGETS, nvidia.find_card, declare)
