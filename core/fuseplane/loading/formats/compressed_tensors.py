@@ -71,7 +71,7 @@ class CompressedTensorsFormat(ConfiguredFormat):
         store.check(f"{name}.weight_scale", *shapes)
         if scheme.has_zeros:
             zeros = store.describe(f"{name}.weight_zero_point")
-            if zeros and zeros[1] == "I32" and scheme.scale_rows == 1:
+            if zeros and zeros[1] != "I8" and scheme.scale_rows == 1:
                 shape = -(-width * scheme.bits // 32), scheme.num_groups(in_features)
                 store.check(f"{name}.weight_zero_point", shape, dtypes=("I32",))
             else:
@@ -79,6 +79,10 @@ class CompressedTensorsFormat(ConfiguredFormat):
 
     def read(self, store: TensorStore, projection: Projection, scheme: WeightScheme) -> LinearTensors:
         name, is_static = projection.name, tensors.has_input_scale(scheme)
+        # Early versions stored the zeros of a symmetric scheme too.
+        for unused in (f"{name}.input_zero_point", *([] if scheme.has_zeros else [f"{name}.weight_zero_point"])):
+            if unused in store and store.read(unused).float().any():
+                raise tensors.damaged(store, unused, "is not 0, though the scheme is symmetric")
         if scheme.element == "nvfp4":
             # These two divide to dequantise.
             global_scale = 1 / tensors.read_scalar(store, f"{name}.weight_global_scale")

@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
-import torch
 from pydantic import Field, PositiveInt
 
 from fuseplane.backend import LinearTensors, Projection, QuantScheme, TensorStore, WeightScheme
@@ -51,8 +50,6 @@ class Fp8Format(ConfiguredFormat):
 
     def read(self, store: TensorStore, projection: Projection, scheme: WeightScheme) -> LinearTensors:
         scales = tensors.read_finite(store, _scale_name(store, projection, scheme))
-        if scales.dtype == torch.uint8:
-            scales = scales.view(torch.float8_e8m0fnu)
         is_static = tensors.has_input_scale(scheme)
         return LinearTensors(
             store.read(f"{projection.name}.weight"),

@@ -59,7 +59,9 @@ class ModelOptFormat(ConfiguredFormat):
     config_type = ModelOptConfig
 
     def __init__(self, values: Mapping[str, Any]) -> None:
-        config = ModelOptConfig.model_validate(values.get("quantization", values))
+        if not isinstance(described := values.get("quantization", values), Mapping):
+            raise CheckpointError(f"quantization={described!r:.60} is not a JSON object; repair or replace it")
+        config = ModelOptConfig.model_validate(described)
         self._scheme = None if config.quant_algo == "MIXED_PRECISION" else config.scheme()
         self._layers = {part: one.scheme() for name, one in config.quantized_layers.items() for part in unmerged(name)}
         if not (self._scheme or self._layers or config.kv_cache_quant_algo or config.kv_cache_scheme):

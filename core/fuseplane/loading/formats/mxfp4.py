@@ -3,10 +3,12 @@
 from collections.abc import Mapping
 from typing import Any
 
+import torch
+
 from fuseplane.backend import LinearTensors, Projection, TensorStore, WeightScheme
 from fuseplane.loading.formats.base import ConfiguredFormat, FormatConfig, fitted
 from fuseplane.loading.formats.names import transformers_list
-from fuseplane.loading.formats.tensors import damaged
+from fuseplane.loading.formats.tensors import read_finite
 
 _BLOCK = 32
 _SCHEME = WeightScheme("mxfp4", _BLOCK, scale_dtype="bfloat16")
@@ -33,7 +35,5 @@ class Mxfp4Format(ConfiguredFormat):
         store.check(f"{projection.name}.scales", grid, dtypes=("U8",))
 
     def read(self, store: TensorStore, projection: Projection, scheme: WeightScheme) -> LinearTensors:
-        scales = store.read(f"{projection.name}.scales")
-        if scales.max() == 255:  # E8M0's NaN
-            raise damaged(store, f"{projection.name}.scales", "holds a scale that is not finite")
+        scales = read_finite(store, f"{projection.name}.scales").view(torch.uint8)
         return LinearTensors(store.read(f"{projection.name}.blocks").flatten(1), scales=scales)

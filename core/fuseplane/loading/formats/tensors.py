@@ -15,7 +15,10 @@ def damaged(store: TensorStore, name: str, problem: str) -> CheckpointError:
 
 
 def read_finite(store: TensorStore, name: str) -> Tensor:
+    """Scales that are stored as bytes are exponents."""
     values = store.read(name)
+    if values.dtype == torch.uint8:
+        values = values.view(torch.float8_e8m0fnu)
     if not values.float().isfinite().all():
         raise damaged(store, name, "holds a scale that is not finite")
     return values
@@ -48,7 +51,7 @@ def scale_shapes(projection: Projection, scheme: WeightScheme) -> tuple[tuple[in
     rows, groups = scale_grid(projection, scheme)
     if scheme.scale_rows is None:
         return SCALAR_SHAPES
-    return ((rows, groups), (rows, 1, groups, 1), *([(rows,)] if groups == 1 else []))
+    return (rows, groups), (rows, 1, groups, 1), tuple(size for size in (rows, groups) if size > 1)
 
 
 def per_row(values: Tensor, projection: Projection, scheme: WeightScheme) -> Tensor:
