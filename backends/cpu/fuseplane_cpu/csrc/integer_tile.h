@@ -50,41 +50,40 @@ struct IntegerRun {
 // Adds one run's products to `sums`. `w` points at the run in two vectors' worth of columns.
 template <int kBits, int kRows>
 INLINE void accumulate_run(Ints (&sums)[kRows][2], const IntegerRun* x, const char* const (&w)[2]) {
-  auto each = [&](int quad, auto body) {
-    Bits weights[2];
-    UNROLL for (int v = 0; v < 2; v++) {
-      const Bits word = load<Bits>(w[v] + quad * kBits / 8 * kStepBytes);
-      weights[v] = kBits == 8 ? word ^ kInt8Offset * 0x01010101u : word >> quad % 2 * 4 & 0x0f0f0f0f;
-    }
-    UNROLL for (int r = 0; r < kRows; r++) {
-      const Bits values = Bits{} + load<uint32_t>(x[r].codes + 4 * quad);
-      UNROLL for (int v = 0; v < 2; v++) body(r, v, weights[v], values);
-    }
-  };
-  // Unrolled any further, the compiler reorders the sums and spills them.
   auto all = [&](auto body) {
-    _Pragma("GCC unroll 1") for (int quad = 0; quad < kRun / 4; quad += 2) each(quad & ~1, body), each(quad | 1, body);
+    UNROLL for (int quad = 0; quad < kRun / 4; quad++) {
+      Bits weights[2];
+      UNROLL for (int v = 0; v < 2; v++) {
+        const Bits word = load<Bits>(w[v] + quad * kBits / 8 * kStepBytes);
+        weights[v] = kBits == 8 ? word ^ kInt8Offset * 0x01010101u : word >> quad % 2 * 4 & 0x0f0f0f0f;
+      }
+      UNROLL for (int r = 0; r < kRows; r++) {
+        const Bits values = Bits{} + load<uint32_t>(x[r].codes + 4 * quad);
+        UNROLL for (int v = 0; v < 2; v++) body(r, v, weights[v], values);
+      }
+    }
   };
 #if defined(ISA_AVX512_VNNI)
-  all([&](int r, int v, Bits weights, Bits values) { sums[r][v] = dot_quads(weights, values, sums[r][v]); });
+  all([&](int r, int v, Bits weights, Bits values) { add_quads(sums[r][v], weights, values); });
 #else
   if constexpr (kBits == 8) {
     // Moving the weights' signs to the activations keeps a pair of products within 16 bits.
     all([&](int r, int v, Bits weights, Bits values) {
-      sums[r][v] += dot_short_pairs(dot_byte_pairs(with_signs(weights, weights), with_signs(values, weights)), Shorts{} + 1);
+      const Shorts pairs = dot_byte_pairs(with_signs(weights, weights), with_signs(values, weights));
+      pin(sums[r][v] += dot_short_pairs(pairs, Shorts{} + 1));
     });
   } else {
     Shorts halves[kRows][2] = {};  // 16 products of at most 15 * 127
-    all([&](int r, int v, Bits weights, Bits values) { halves[r][v] += dot_byte_pairs(weights, values); });
+    all([&](int r, int v, Bits weights, Bits values) { pin(halves[r][v] += dot_byte_pairs(weights, values)); });
     UNROLL for (int r = 0; r < kRows; r++) UNROLL for (int v = 0; v < 2; v++) sums[r][v] += dot_short_pairs(halves[r][v], Shorts{} + 1);
   }
 #endif
 }
 
 // out[row][0..32) = x[row] . the two panels, where `x` is [run][row].
-template <int kBits, int kRows>
+template <int kBits, bool kHasZeros, int kRows>
 __attribute__((noinline)) void integer_tile_of(
-    const IntegerRun* x, const Weight& weight, const long (&panels)[2], Lookahead ahead, float* __restrict out) {
+    const IntegerRun* x, const Weight& weight, const long (&panels)[2], Lookahead ahead, float* out) {
   constexpr int kPerPanel = kPanel / kLanes, kRunBytes = kRun * kPanel * kBits / 8;
   const Weight w = weight;
   const long num_runs = ceil_div(w.in_features, kRun), runs_per_group = ceil_div(w.group_size, kRun);
@@ -99,14 +98,19 @@ __attribute__((noinline)) void integer_tile_of(
     }
     const IntegerRun* rows = x;
     for (long run = 0, left = runs_per_group; run < num_runs; run++, rows += kRows) {
-      Ints sums[kRows][2];
       UNROLL for (int v = 0; v < 2; v++) {
         if ((first + v) % kPerPanel == 0) {
           const char*& next = ahead.next[(first + v) / kPerPanel];
-          UNROLL for (int step = 0; step < kRunBytes / kStepBytes; step++) __builtin_prefetch(next, 0, 2), next += ahead.bytes_per_step;
+          const long bytes = kRunBytes / kStepBytes * ahead.bytes_per_step;
+          for (long byte = 0; byte < bytes; byte += kStepBytes) __builtin_prefetch(next + byte, 0, 2);
+          next += bytes;
           __builtin_prefetch(w.scales + (places[v] + 32 * kPanel) * w.scale_bytes(), 0, 2);
         }
-        if (w.zeros) {
+      }
+      const Vec scales[2] = {w.scales_at(places[0]), w.scales_at(places[1])};
+      Ints sums[kRows][2];
+      UNROLL for (int v = 0; v < 2; v++) {
+        if constexpr (kHasZeros) {
           const Shorts zeros = (Shorts)(w.zeros_at<kBits>(places[v]) + (kBits == 8 ? kInt8Offset : 0));
           UNROLL for (int r = 0; r < kRows; r++) sums[r][v] = dot_short_pairs(zeros, (Shorts)(Ints{} + rows[r].correction));
         } else {
@@ -114,14 +118,15 @@ __attribute__((noinline)) void integer_tile_of(
         }
       }
       accumulate_run<kBits>(sums, rows, codes);
-      UNROLL for (int v = 0; v < 2; v++) {
-        const Vec scales = w.scales_at(places[v]);
-        UNROLL for (int r = 0; r < kRows; r++) {
-          float* total = out + r * 2 * kPanel + (first + v) * kLanes;
-          store(total, multiply_add(to_floats(sums[r][v]), scales * rows[r].scale, load<Vec>(total)));
+      float* totals = opaque(out);
+      UNROLL for (int r = 0; r < kRows; r++) {
+        const Vec row_scale = splat(rows[r].scale);
+        UNROLL for (int v = 0; v < 2; v++) {
+          float* total = totals + r * 2 * kPanel + (first + v) * kLanes;
+          store(total, multiply_add(to_floats(sums[r][v]), scales[v] * row_scale, load<Vec>(total)));
         }
-        codes[v] += kRunBytes;
       }
+      codes[0] += kRunBytes, codes[1] += kRunBytes;
       if (--left == 0) left = runs_per_group, places[0] += kPanel, places[1] += kPanel;
     }
   }
@@ -129,8 +134,12 @@ __attribute__((noinline)) void integer_tile_of(
 
 template <int kRows = kIntegerRows>
 INLINE void integer_tile(int rows, const IntegerRun* x, const Weight& w, const long (&panels)[2], Lookahead ahead, float* out) {
-  if (rows == kRows) (w.element == kInt4 ? integer_tile_of<4, kRows> : integer_tile_of<8, kRows>)(x, w, panels, ahead, out);
-  else if constexpr (kRows > 1) integer_tile<kRows - 1>(rows, x, w, panels, ahead, out);
+  if (rows == kRows) {
+    if (w.element == kInt4) (w.zeros ? integer_tile_of<4, true, kRows> : integer_tile_of<4, false, kRows>)(x, w, panels, ahead, out);
+    else (w.zeros ? integer_tile_of<8, true, kRows> : integer_tile_of<8, false, kRows>)(x, w, panels, ahead, out);
+  } else if constexpr (kRows > 1) {
+    integer_tile<kRows - 1>(rows, x, w, panels, ahead, out);
+  }
 }
 
 #endif

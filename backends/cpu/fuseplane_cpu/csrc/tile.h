@@ -16,10 +16,10 @@ template <class F>
 using Operand = Stored<typename F::Operand>;
 
 // Where value `k` of `row` lies in the left-hand operand of a tile with `rows` rows.
-INLINE long operand_index(int rows, int row, long k) { return k / kRun * (rows * kRun) + row * kRun + k % kRun; }
+INLINE long operand_index(int rows, int row, size_t k) { return k / kRun * (rows * kRun) + row * kRun + k % kRun; }
 
 template <class F>
-INLINE long panel_index(long k, int column, int columns = kPanel) {
+INLINE long panel_index(size_t k, int column, int columns = kPanel) {
   return k / F::kPack * (columns * F::kPack) + column * F::kPack + k % F::kPack;
 }
 
@@ -32,6 +32,8 @@ struct Lookahead {
   long bytes_per_step;
 };
 
+const Bits kUpperHalves = Bits{} + 0xffff0000;
+
 template <class F, int kRows, int kVectors>
 INLINE void accumulate(Vec (&sums)[kRows][kVectors], const Operand<F>* x, const Stored<F>* const (&w)[kVectors]) {
 #if defined(ISA_AVX512_BF16)
@@ -40,7 +42,7 @@ INLINE void accumulate(Vec (&sums)[kRows][kVectors], const Operand<F>* x, const 
     UNROLL for (int v = 0; v < kVectors; v++) pairs[v] = load<Bits>(w[v]);
     UNROLL for (int r = 0; r < kRows; r++) {
       Bits value = Bits{} + load<uint32_t>(x + r * kRun);
-      UNROLL for (int v = 0; v < kVectors; v++) sums[r][v] = dot_pairs(pairs[v], value, sums[r][v]);
+      UNROLL for (int v = 0; v < kVectors; v++) pin(sums[r][v] = dot_pairs(pairs[v], value, sums[r][v]));
     }
   } else
 #endif
@@ -48,15 +50,14 @@ INLINE void accumulate(Vec (&sums)[kRows][kVectors], const Operand<F>* x, const 
     UNROLL for (int k = 0; k < F::kPack; k++) {
       Vec columns[kVectors];
       UNROLL for (int v = 0; v < kVectors; v++) {
-        const Stored<F>* from = w[v];
-        // Hides that both halves come from one load: keeping it in a register would spill a sum.
-        if (F::kPack > 1) asm("" : "+r"(from));
-        if constexpr (F::kPack == 1) columns[v] = F::read(from);
-        else columns[v] = (Vec)(k ? load<Bits>(w[v]) & 0xffff0000 : load<Bits>(from) << 16);
+        // AVX2 has no register to spare, for the pair or for a mask.
+        if constexpr (F::kPack == 1) columns[v] = F::read(w[v]);
+        else if (k == 0) columns[v] = (Vec)(load<Bits>(opaque(w[v])) << 16);
+        else columns[v] = (Vec)(load<Bits>(w[v]) & *opaque(&kUpperHalves));
       }
       UNROLL for (int r = 0; r < kRows; r++) {
         Vec value = splat(x[r * kRun + k]);
-        UNROLL for (int v = 0; v < kVectors; v++) sums[r][v] = multiply_add(columns[v], value, sums[r][v]);
+        UNROLL for (int v = 0; v < kVectors; v++) add_product(sums[r][v], columns[v], value);
       }
     }
   }

@@ -56,6 +56,21 @@ INLINE void store(void* to, T value) {
   std::memcpy(to, &value, sizeof value);
 }
 
+// Keeps a running sum in one register, in program order. Left alone, GCC shuffles a full tile through the stack.
+template <class T>
+INLINE void pin([[maybe_unused]] T& value) {
+#if !defined(ISA_PORTABLE) && !defined(INTRINSICS_HEADER)
+  asm volatile("" : "+v"(value));
+#endif
+}
+
+// The same pointer, though the compiler no longer knows it, and so keeps nothing from it in a register.
+template <class T>
+INLINE T* opaque(T* pointer) {
+  asm volatile("" : "+r"(pointer));
+  return pointer;
+}
+
 INLINE Vec splat(float value) { return value - Vec{}; }
 INLINE Vec vmax(Vec a, Vec b) { return a > b ? a : b; }
 INLINE Vec vmin(Vec a, Vec b) { return a < b ? a : b; }
@@ -139,9 +154,24 @@ INLINE Halves to_float16(Vec v) {
 
 #endif
 
+// sum += a * b. Given the intrinsic, GCC picks a form that overwrites a factor, and then spends moves on a full tile.
+INLINE void add_product(Vec& sum, Vec a, Vec b) {
+#if defined(ISA_PORTABLE) || defined(INTRINSICS_HEADER)
+  sum = multiply_add(a, b, sum);
+#else
+  asm volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+#endif
+}
+
 #if defined(ISA_AVX512_VNNI)
 // Each lane of `a` holds four unsigned bytes, and of `b` four signed ones.
-INLINE Ints dot_quads(Bits a, Bits b, Ints sum) { return (Ints)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)a, (__m512i)b); }
+INLINE void add_quads(Ints& sum, Bits a, Bits b) {
+#if defined(INTRINSICS_HEADER)
+  sum = (Ints)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)a, (__m512i)b);
+#else
+  asm volatile("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+#endif
+}
 #endif
 
 INLINE Vec to_floats(Ints v) { return __builtin_convertvector(v, Vec); }
