@@ -60,4 +60,5 @@ class AwqFormat(ConfiguredFormat):
 
 def _unpack(words: Tensor, projection: Projection) -> Tensor:
     """[n, width / 8] to [width, n]. A word holds outputs 0, 2, 4, 6, 1, 3, 5 and 7, from its lowest bits up."""
-    return tensors.unpack_words(words, 4).unflatten(1, (-1, 2, 4)).transpose(2, 3).flatten(1).T[: projection.width]
+    codes = tensors.unpack_words(words, 4).view(len(words), -1, 2, 4)
+    return codes.transpose(2, 3).flatten(1).T[: projection.width]

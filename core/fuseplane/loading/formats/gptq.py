@@ -10,7 +10,7 @@ from torch import Tensor
 from fuseplane.backend import LinearTensors, Projection, TensorStore, WeightScheme
 from fuseplane.loading.formats import tensors
 from fuseplane.loading.formats.base import AnyCase, ConfiguredFormat, FormatConfig, GroupSize, Unsupported, fitted
-from fuseplane.loading.formats.names import ModuleTree, compile_pattern
+from fuseplane.loading.formats.names import ModuleList, ModuleTree, compile_pattern
 
 
 class GptqOverride(FormatConfig):
@@ -37,6 +37,9 @@ class GptqConfig(GptqOverride):
     is_marlin_format: Unsupported = None
     rotation: Unsupported = None
 
+    def changed(self, override: GptqOverride) -> "GptqConfig":
+        return self.model_copy(update=override.model_dump(exclude_unset=True))
+
     def scheme(self) -> WeightScheme:
         size = None if self.group_size == -1 else self.group_size
         return WeightScheme(
@@ -58,24 +61,19 @@ class GptqFormat(ConfiguredFormat):
         listed = [name for names in config.modules_in_block_to_quantize for name in names]
         self._listed = ModuleTree(listed) if listed else None
         # `-:` leaves modules unquantised, and beats the rest. Of the others, the first that matches decides.
+        self._ignored = ModuleList(patterns=[key[2:] for key in config.dynamic if key.startswith("-:")])
         self._overrides = [
-            (
-                compile_pattern(key[2:] if key.startswith(("+:", "-:")) else key),
-                None if key.startswith("-:") else config.model_copy(update=new.model_dump(exclude_unset=True)).scheme(),
-            )
-            for key, new in sorted(config.dynamic.items(), key=lambda item: not item[0].startswith("-:"))
+            (compile_pattern(key.removeprefix("+:")), config.changed(override).scheme())
+            for key, override in config.dynamic.items()
+            if not key.startswith("-:")
         ]
 
     def scheme(self, projection: Projection) -> WeightScheme | None:
         name = projection.name
-        if projection.role in ("head", "embedding"):
-            if projection.role == "embedding" or not self._config.lm_head:
-                return None
-        elif self._listed and name not in self._listed:
+        listed = self._config.lm_head if projection.role == "head" else self._listed is None or name in self._listed
+        if projection.role == "embedding" or not listed or name in self._ignored:
             return None
         scheme = next((one for pattern, one in self._overrides if pattern.match(name)), self._scheme)
-        if scheme is None:
-            return None
         if projection.in_features % (32 // scheme.bits):  # the last group may be short, but not the last word
             fitted(replace(scheme, group_size=None), projection, 32 // scheme.bits)
         if (scheme.group_size or 0) > projection.in_features:
