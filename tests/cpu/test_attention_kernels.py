@@ -1,6 +1,5 @@
 """The native paged cache and the reference one, against attention on plain tensors."""
 
-
 import pytest
 import torch
 
@@ -107,3 +106,22 @@ def test_blocks_survive_copying_and_swapping(kernels, dtype):
         first.block_tables[0] = integers([1, 2])
         cache.plan(first)
         assert torch.equal(cache.attend(layer, query, None), expected)
+
+
+@pytest.mark.parametrize("round_first", [True, False])
+def test_a_norm_of_each_head_before_the_rotation(kernels, dtype, round_first):
+    args = {
+        "query": activations(9, 6 * 22, dtype),
+        "key": activations(9, 2 * 22, dtype),
+        "query_weight": torch.randn(22).to(dtype),
+        "key_weight": torch.randn(22).to(dtype),
+        "query_eps": 0.5,
+        "key_eps": 1e-6,
+        "round_first": round_first,
+        "positions": integers(range(9)),
+        "cos_sin": torch.randn(9, 22),
+        "head_size": 22,
+        "interleaved": False,
+    }
+    for actual, expected in zip(kernels.run(ops.qk_norm_rope, **args), ops.qk_norm_rope(**args), strict=True):
+        assert_rounding_apart(actual, expected)

@@ -22,6 +22,8 @@ _PARAMETERS = {
     "sinks",
     "bias",
     "scale",
+    "query_weight",
+    "key_weight",
 }  # tensor arguments that are not activations
 
 

@@ -42,6 +42,7 @@ def fuseplane_defaults(device: Device) -> Sequence[Default] | None:
             1 << 24,
             "the fused kernel suits a step of any length",
         ),
+        Default("compilation_config.cudagraph_mode", "FULL", "one recording serves prompts too", from_level=2),
         Default("kernel_config.enable_flashinfer_autotune", False, "the CPU has nothing to tune", is_required=True),
     ]
 

@@ -73,7 +73,7 @@ class PagedCache(KVCache):
             tables = (step.query_starts.data_ptr(), step.context_lens.data_ptr(), step.block_tables.data_ptr())
             group = max(layer.num_heads // layer.num_kv_heads for layer in self.spec.layers)
             splits = (self._partials.data_ptr(), self._arrivals.data_ptr(), self._num_slots)
-            self._schedule[:] = (self._pieces.data_ptr(), 0, *tables, step.block_tables.stride(0), group, *splits)
+            self._schedule[:] = [self._pieces.data_ptr(), 0, *tables, step.block_tables.stride(0), group, *splits]
             self._step = step
         ctypes.memmove(self.slots.data_ptr(), step.slots.data_ptr(), 4 * step.num_tokens)
         self._cpu.library.schedule_attention(self._schedule, ctypes.c_int64(step.num_seqs))

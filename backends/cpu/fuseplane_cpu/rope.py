@@ -1,4 +1,4 @@
-"""Rotary embedding and the cache write, alone or together (rope_write.cpp)."""
+"""Rotary embedding: alone, after a norm of each head, before the cache write, or both (rope_write.cpp)."""
 
 from typing import Any
 
@@ -7,12 +7,24 @@ from torch import Tensor
 from fuseplane import ops
 from fuseplane.backend import AttentionLayer, Site
 from fuseplane_cpu.attention import PagedCache, unless_head_fits, unless_ours
-from fuseplane_cpu.instruction import FORMATS, NO_NORM, Instruction, matrix
+from fuseplane_cpu.instruction import FORMATS, Instruction, matrix, norm
 from fuseplane_cpu.native import native_kernel, unless_one_format
 
 
-def _rotation(query: Tensor, key: Tensor, positions: Tensor, cos_sin: Tensor, interleaved: bool) -> tuple[Any, ...]:
-    return positions, cos_sin, cos_sin.shape[1], interleaved, query.shape[1] // key.shape[1], NO_NORM, NO_NORM
+def _rotation(
+    query: Tensor,
+    key: Tensor,
+    positions: Tensor,
+    cos_sin: Tensor,
+    interleaved: bool,
+    query_weight: Tensor | None = None,
+    key_weight: Tensor | None = None,
+    query_eps: float = 0.0,
+    key_eps: float = 0.0,
+    round_first: bool = True,
+) -> tuple[Any, ...]:
+    norms = norm(query_weight, query_eps, round_first), norm(key_weight, key_eps, round_first)
+    return positions, cos_sin, cos_sin.shape[1], interleaved, query.shape[1] // key.shape[1], norms
 
 
 def _rotary_embedding(
@@ -45,10 +57,15 @@ def _declines(site: Site) -> str | None:
         return "the key heads do not divide the query heads"
     if "layer" in site.args and site.args["layer"].head_size != size:
         return "the rotated heads are not the cached heads"
-    return ("layer" in site.args and unless_ours(site)) or unless_head_fits(size) or unless_one_format(query, key)
+    norms = site.args.get("query_weight"), site.args.get("key_weight")
+    return (
+        ("layer" in site.args and unless_ours(site)) or unless_head_fits(size) or unless_one_format(query, key, *norms)
+    )
 
 
 KERNELS = (
     native_kernel("cpu_rotary_embedding", ops.rotary_embedding, _rotary_embedding, _declines),
     native_kernel("cpu_rope_write_kv", ops.rope_write_kv, _rope_write_kv, _declines),
+    native_kernel("cpu_qk_norm_rope", ops.qk_norm_rope, _rotary_embedding, _declines),
+    native_kernel("cpu_qk_norm_rope_write_kv", ops.qk_norm_rope_write_kv, _rope_write_kv, _declines),
 )

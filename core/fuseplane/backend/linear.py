@@ -26,7 +26,7 @@ class LinearWeight:
     dtype: torch.dtype  # of the activations
     has_bias: bool = False
     role: Role = "linear"  # an embedding's rows are looked up by token id
-    scheme: WeightScheme | None = None  # act-order projections are never merged
+    scheme: WeightScheme | None = None  # with act-order, only experts' projections are merged
     num_experts: int = 0  # if not 0, there is a weight like this for each
 
     @property

@@ -13,7 +13,11 @@ _INT8 = WeightScheme("int8", 32, scale_dtype="bfloat16")
 _INT4 = WeightScheme("int4", 32, scale_dtype="bfloat16", has_zeros=True)
 _FP8 = WeightScheme("fp8", activations=QuantScheme("fp8", "token"))
 # The scheme of the layers, and that of the embedding and the output layer, where an error costs the most.
-ONLINE_SCHEMES = {"int8": (_INT8, _INT8), "int4": (_INT4, _INT8), "fp8": (_FP8, None)}
+ONLINE_SCHEMES: dict[str, tuple[WeightScheme, WeightScheme | None]] = {
+    "int8": (_INT8, _INT8),
+    "int4": (_INT4, _INT8),
+    "fp8": (_FP8, None),
+}
 
 # Shares of a group's range to try. Clipping a little makes the steps finer, and moves them.
 _RANGES = {"int4": (1.0, 0.96, 0.92, 0.88, 0.84), "int8": (1.0, 1.008, 1.016, 1.024)}

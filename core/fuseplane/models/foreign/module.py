@@ -157,12 +157,14 @@ def _attention(
     return getattr(module, _OWNER).attend(module, query, key, value, options), None
 
 
+def _without_storage(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
+    return parameter if parameter.is_meta else nn.Parameter(parameter.to("meta"), requires_grad=False)
+
+
 def _build(model_class: Any, config: Any, dtype: torch.dtype) -> nn.Module:
     """With parameters on the meta device. Buffers such as RoPE's frequencies are in no checkpoint, and stay real."""
     AttentionInterface.register(_IMPLEMENTATION, _attention)
-    with register_module_parameter_registration_hook(
-        lambda _, __, parameter: parameter if parameter.is_meta else nn.Parameter(parameter.to("meta"), False)
-    ):
+    with register_module_parameter_registration_hook(_without_storage):
         module: nn.Module = model_class._from_config(
             copy.deepcopy(config), dtype=dtype, attn_implementation=_IMPLEMENTATION, experts_implementation="eager"
         )
