@@ -57,7 +57,7 @@ def declare(device: Device, nvfp4: bool = False, mla_writes: tuple[str, ...] = (
 
 def calibrated(device: Device, weight: LinearWeight) -> QuantScheme | None:
     """The checkpoint's FP8 or INT8 scheme for activations, in this device's FP8 type, if it has the arithmetic."""
-    scheme = weight.scheme and weight.scheme.activations
+    scheme = weight.scheme.activations if weight.scheme else None
     if scheme is None or weight.scheme is None or weight.scheme.element != scheme.element or scheme.element == "nvfp4":
         return None
     if scheme.element == "fp8":
@@ -67,7 +67,7 @@ def calibrated(device: Device, weight: LinearWeight) -> QuantScheme | None:
 
 def activations(device: Device, *variants: str) -> Check:
     def check(weight: LinearWeight) -> str | None:
-        scheme = weight.scheme and weight.scheme.activations
+        scheme = weight.scheme.activations if weight.scheme else None
         if scheme is None or scheme.variant not in variants:
             return f"it is for {' or '.join(variants)} activations"
         return None if calibrated(device, weight) else f"{device.architecture} has no arithmetic for {weight.scheme}"

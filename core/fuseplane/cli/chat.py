@@ -36,7 +36,8 @@ def run(args: argparse.Namespace) -> int:
 
     opening = [{"role": "system", "content": system_prompt}] if system_prompt else []
     messages, status = list(opening), 0
-    with LLM(**settings | {"disable_log_stats": True}) as llm:
+    settings["disable_log_stats"] = True
+    with LLM(**settings) as llm:
         engine = llm.engine
         llm.get_tokenizer().chat_template.require()
         if sys.stdin.isatty():

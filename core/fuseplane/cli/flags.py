@@ -80,8 +80,9 @@ def add_command(
     parser = commands.add_parser(name, help=summary, description=summary, usage="%(prog)s MODEL [flags]")
     parser.add_argument("model_argument", nargs="?", metavar="MODEL", help="a folder or a hub name; or give --model")
     parser.add_argument("--config", type=Path, metavar="FILE", help="a YAML file of any of these settings; flags win")
-    for title, model in {**groups, "engine": EngineSettings}.items():
+    for title, model in groups.items():
         add_flags(parser, title, model, defaults=defaults)
+    add_flags(parser, "engine", EngineSettings, defaults=defaults)
     parser.epilog = f"Inside -cc: {', '.join(_dotted_names(CompilationConfig))}. `fuseplane explain` shows each value."
     return parser
 

@@ -63,7 +63,7 @@ class Account:
         owner = next((self._owners[part] for part in parts if self._owners.get(part, site) is not site), None)
         where, ops = (site.flag, site.layer, self._tokens), tuple(part.op for part in parts)
         if site.kernel is not None:
-            reason = owner and f"{owner.flag} then took in its result"
+            reason = f"{owner.flag} then took in its result" if owner else None
             return SiteReport(*where, "fused", (owner or site).kernel, reason, ops)
         if reason := site.refusal or site.reason:
             return SiteReport(*where, "declined", None, reason, ops)

@@ -43,7 +43,7 @@ def bind(
     splitting_ops = set(map(op_name, config.splitting_ops or ()))
     lifetimes = Lifetimes(graph)
     slots = {node: results[0] for node, results in lifetimes.results.items() if results}
-    given = {
+    given: dict[fx.Node, Any] = {
         node: cache if node.target == "cache" else getattr(step, str(node.target))
         for node in graph.find_nodes(op="placeholder")
     }

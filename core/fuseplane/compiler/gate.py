@@ -1,6 +1,6 @@
 """Whether a fusion may be tried at a site: its flag, the platform's cells, and the token range."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Sequence
 
 from fuseplane.backend import Cell, Fusion
 from fuseplane.backend.fusion import Parameters
@@ -49,10 +49,11 @@ class Gate:
         limits = (fusion.tokens(self._setup), cell.tokens(self._setup))
         return next((f"it is for steps of {limit}" for limit in limits if not limit.covers(*tokens)), None)
 
-    def token_ranges(self, fusions: Iterable[Fusion]) -> list[Tokens]:
+    def token_ranges(self, fusions: Collection[Fusion]) -> list[Tokens]:
         """The ranges within which none of these fusions starts or stops applying."""
         longest = self._setup.settings.max_num_batched_tokens
-        limits = [one.tokens(self._setup) for fusion in fusions for one in (fusion, *self.cells(fusion.flag))]
+        limits = [fusion.tokens(self._setup) for fusion in fusions]
+        limits += [cell.tokens(self._setup) for fusion in fusions for cell in self.cells(fusion.flag)]
         edges = {limit.first for limit in limits} | {limit.last + 1 for limit in limits if limit.last is not None}
         starts = sorted({1, *(edge for edge in edges if 1 < edge <= longest)})
         return [(first, after - 1) for first, after in zip(starts, [*starts[1:], longest + 1], strict=True)]

@@ -73,6 +73,10 @@ def describe(arg: Any) -> Any:
     return arg.meta["spec"] if isinstance(arg, fx.Node) else arg
 
 
+def arguments(node: fx.Node) -> list[Any]:
+    return list(node.kwargs.values())
+
+
 def op_nodes(graph: fx.Graph) -> Iterator[tuple[fx.Node, Op]]:
     return ((node, node.target) for node in graph.nodes if isinstance(node.target, Op))
 
@@ -84,7 +88,7 @@ def output_specs(node: fx.Node) -> tuple[TensorSpec, ...]:
 
 def arguments_of(graph: fx.Graph, kind: type[T]) -> list[T]:
     """The distinct arguments of one kind, in order of first use."""
-    found = (arg for node, _ in op_nodes(graph) for arg in node.kwargs.values() if isinstance(arg, kind))
+    found = (arg for node, _ in op_nodes(graph) for arg in arguments(node) if isinstance(arg, kind))
     return list(dict.fromkeys(found))
 
 

@@ -15,6 +15,7 @@ _EXAMPLE_ROWS = {TOKENS: 61, LOGIT_ROWS: 59}  # they only guide Inductor's choic
 _OPTIONS = {
     "emulate_precision_casts": True,  # round where the references do
     "cpp.dynamic_threads": True,
+    "aot_inductor.compile_wrapper_opt_level": "O0",  # the wrapper only allocates and calls, and is slow to optimise
 }
 
 

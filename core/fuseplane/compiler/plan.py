@@ -12,7 +12,7 @@ from fuseplane.compiler.account import SiteReport
 from fuseplane.compiler.dump import Dump
 from fuseplane.compiler.fusions import CORE_FUSIONS, attn_quant
 from fuseplane.compiler.gate import Gate, Tokens
-from fuseplane.compiler.graph import arguments_of, copy_graph, number_parts, op_nodes
+from fuseplane.compiler.graph import arguments, arguments_of, copy_graph, describe, number_parts, op_nodes
 from fuseplane.compiler.quantize import insert_padding, insert_quantization
 from fuseplane.compiler.rewrite import Candidate, find, rewrite
 from fuseplane.compiler.selection import Selector, check_op_names
@@ -63,7 +63,7 @@ class Plan:
 
     @cached_property
     def weights(self) -> list[Weight]:
-        args = (arg for one in self.ranges for node, _ in op_nodes(one.graph) for arg in node.kwargs.values())
+        args = (arg for one in self.ranges for node, _ in op_nodes(one.graph) for arg in arguments(node))
         return list(dict.fromkeys(arg for arg in args if isinstance(arg, Weight)))
 
     def weight_only_kernel(self, weight: LinearWeight) -> str | None:
@@ -167,9 +167,9 @@ def _weight_only_sites(
     """The sites that there would be, if every kernel quantised its input as the checkpoint was calibrated to."""
     calibrated = copy_graph(graph)
     insert_quantization(calibrated, calibrated_activations)
-    reasons = {}
+    reasons: dict[fx.Node, str] = {}
     for node, _ in op_nodes(calibrated):
-        codes, weight = node.kwargs.get("codes"), node.kwargs.get("weight")
+        codes, weight = node.kwargs.get("codes"), describe(node.kwargs.get("weight"))
         if "parts" not in node.meta and isinstance(codes, fx.Node) and isinstance(weight, LinearWeight):
             choice = selector.linear(weight)
             others = "".join(f" ({name}: {why})" for name, why in choice.passed_over.items() if "install" in why)

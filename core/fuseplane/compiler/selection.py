@@ -9,7 +9,7 @@ from torch import fx
 
 from fuseplane import ops
 from fuseplane.backend import AttentionBackend, CacheSpec, Device, Inductor, Kernel, LinearKernel, LinearWeight, Site
-from fuseplane.compiler.graph import describe, op_nodes, output_specs
+from fuseplane.compiler.graph import arguments, describe, op_nodes, output_specs
 from fuseplane.config import CompilationConfig, CompilationMode, EngineSettings
 from fuseplane.config.compilation import op_name
 from fuseplane.errors import SettingsError, suggest
@@ -66,7 +66,7 @@ class Selector:
         return self._linear_choices[weight]
 
     def site(self, node: fx.Node, op: Op) -> Site:
-        packers = {self.linear(arg).chosen.name for arg in node.kwargs.values() if isinstance(arg, LinearWeight)}
+        packers = {self.linear(arg).chosen.name for arg in arguments(node) if isinstance(arg, LinearWeight)}
         return Site(
             op=op.name,
             args={name: describe(arg) for name, arg in node.kwargs.items()},

@@ -39,6 +39,9 @@ def describe(error: ValidationError, model: type[BaseModel]) -> str:
     match problem["type"]:
         case "extra_forbidden" | "no_such_attribute":
             known = model.model_fields
+            for group, field in known.items():
+                if name in getattr(field.annotation, "model_fields", ()):
+                    return f"{name} is not a known setting; did you mean {group}.{name}?"
             return f"{name} is not a known setting; {suggest(name, known, 'choose from ' + ', '.join(known))}"
         case "missing":
             return f"{name} is missing; give it a value"

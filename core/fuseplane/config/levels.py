@@ -41,7 +41,7 @@ def preset(level: int) -> dict[str, Any]:
 
 def given_values(settings: Settings, prefix: str = "") -> dict[str, Any]:
     """What the user set, by dotted name."""
-    values = {}
+    values: dict[str, Any] = {}
     for name, value in settings:
         if isinstance(value, Settings):
             values |= given_values(value, f"{prefix}{name}.")

@@ -16,18 +16,18 @@ def nest(dotted: str, value: Any) -> dict[str, Any]:
     if name in GROUPS and isinstance(group := nested_settings(value), Mapping):
         value = {}
         for inner, one in group.items():
-            value = merge(value, nest(inner, one))
+            value = merge(value, nest(inner, one), appends=False)
     return {name: value}
 
 
-def merge(below: Mapping[str, Any], above: Mapping[str, Any]) -> dict[str, Any]:
-    """Mappings merge at every depth. A name that ends in + adds to a list."""
+def merge(below: Mapping[str, Any], above: Mapping[str, Any], appends: bool = True) -> dict[str, Any]:
+    """Mappings merge at every depth. A name that ends in + adds to a list or, without `appends`, waits for one."""
     merged = dict(below)
     for name, value in above.items():
-        if isinstance(name, str) and name.endswith("+"):
+        if appends and isinstance(name, str) and name.endswith("+"):
             merged[name[:-1]] = [*_listed(merged.get(name[:-1])), *_listed(value)]
         elif isinstance(value, Mapping):
-            merged[name] = merge(merged[name] if isinstance(merged.get(name), Mapping) else {}, value)
+            merged[name] = merge(merged[name] if isinstance(merged.get(name), Mapping) else {}, value, appends)
         else:
             merged[name] = value
     return merged

@@ -41,7 +41,8 @@ class ReferenceLinear(PackedLinear):
         if scheme := self._activations:
             largest = max(part.input_scale or 0 for part in parts) * (2 if scheme.fnuz else 1)
             scale = torch.tensor([largest], device=x.device) if scheme.has_static_scale else None
-            x = ops.dequantize(*ops.quantize(x, scheme, scale), scheme=scheme, scale=scale)
+            codes, scales = ops.quantize(x, scheme, scale)
+            x = ops.dequantize(codes, scales, scheme, scale)
         return self._product(x, parts, self.spec.dtype)
 
     def _product(self, x: Tensor, parts: list[LinearTensors], out_dtype: torch.dtype) -> Tensor:

@@ -8,7 +8,7 @@ from torch import fx
 
 from fuseplane.backend import LinearWeight, Parameter
 from fuseplane.compiler.explain.report import kernel_of
-from fuseplane.compiler.graph import Part, op_nodes, parts_of
+from fuseplane.compiler.graph import Part, arguments, op_nodes, parts_of
 from fuseplane.compiler.plan import Plan, RangePlan
 
 _LEFT, _WIDTH, _HEIGHT, _PITCH = 70, 400, 38, 52  # of a box, in pixels
@@ -64,7 +64,7 @@ def _edge(source: int, target: int) -> str:
 
 def _box(plan: Plan, node: fx.Node, top: int, colour: str | None) -> str:
     op = node.target
-    weights = [arg for arg in node.kwargs.values() if isinstance(arg, LinearWeight | Parameter)]
+    weights = [arg for arg in arguments(node) if isinstance(arg, LinearWeight | Parameter)]
     names = [name for one in weights for name in (one.names if isinstance(one, LinearWeight) else (one.name,))]
     modules = " ".join(name.removesuffix(".weight").rpartition(".")[2] for name in names)
     modules = modules if len(modules) <= 34 else modules[:33] + "…"

@@ -8,7 +8,7 @@ from typing import Any
 from torch import fx
 
 from fuseplane.backend import LOGIT_ROWS, TOKENS, LinearWeight
-from fuseplane.compiler.graph import op_nodes, output_specs
+from fuseplane.compiler.graph import arguments, op_nodes, output_specs
 from fuseplane.compiler.plan import Plan, RangePlan, make_plan
 from fuseplane.compiler.selection import REFERENCE, Choice
 from fuseplane.compiler.settle import UNTRACED
@@ -55,7 +55,7 @@ def kernel_of(plan: Plan, node: fx.Node, op: Op) -> Choice[Any]:
     selector = plan.selector
     choice = selector.kernel(selector.site(node, op), op)
     if choice.chosen.name == REFERENCE and not choice.passed_over:
-        if weight := next((arg for arg in node.kwargs.values() if isinstance(arg, LinearWeight)), None):
+        if weight := next((arg for arg in arguments(node) if isinstance(arg, LinearWeight)), None):
             return selector.linear(weight)
         if "cache" in node.kwargs:
             return selector.attention

@@ -1,0 +1,103 @@
+"""Each cell and each dash of the support matrix. The expected matrix is written here, not read from the backends."""
+
+import json
+import os
+import re
+from pathlib import Path
+
+import pytest
+import torch
+
+from fuseplane.compiler.graph import op_nodes
+from support.plans import NUM_LAYERS, emulated, passes, report_of, sites_of, write_config
+
+PLATFORMS = ("cuda_sm100", "cuda_sm90", "cuda_sm89", "cuda_sm80", "rocm_gfx942", "rocm_gfx950")
+S, T, G, N, H = "fp8_static", "fp8_token", "fp8_group", "nvfp4", "16"
+# By flag and prefix: the family that has the sites, their number in a layer, and SM100, SM90, SM89, SM80 and ROCm.
+ROWS = {
+    ("fuse_attn_quant", ""): ("Llama", 1, [S, N], [S], [S], [], [S]),
+    ("fuse_attn_quant", "mla_"): ("DeepseekV3", 1, [S, G, N], [S, G], [S, G], [], [S]),
+    ("fuse_rope_kvcache", ""): ("Llama", 1, [], [], [], [], [H]),
+    ("enable_qk_norm_rope_fusion", ""): ("Qwen3", 1, [H], [H], [H], [H], []),
+    ("fuse_qk_norm_rope_kvcache", ""): ("Qwen3", 1, [], [], [], [], [H]),
+    ("fuse_rope_kvcache_cat_mla", ""): ("DeepseekV3", 1, [], [], [], [], [H]),
+    ("fuse_norm_quant", ""): ("Llama", 2, [S, T, G], [S, T, G], [S, T, G], [], [S, T, G]),
+    ("fuse_act_quant", ""): ("Llama", 1, [S, N], [S, G], [S, G], [], [G]),
+    ("fuse_act_padding", ""): ("GptOss", 1, [], [], [], [], [H]),
+    ("fuse_mla_dual_rms_norm", ""): ("DeepseekV3", 1, [], [], [], [], [H]),
+}
+CELLS, DASHES = [], []
+for (flag, prefix), (_, _, *columns) in ROWS.items():
+    for platform, variants in zip(PLATFORMS, [*columns, columns[-1]], strict=True):
+        for variant in (S, T, G, N) if flag.endswith("_quant") else (H,):
+            (CELLS if variant in variants else DASHES).append((flag, prefix, variant, platform))
+
+
+def with_dtypes(cells):
+    for cell in cells:
+        yield *cell, "bfloat16"
+        if cell[2] == H and cell[0] != "fuse_mla_dual_rms_norm":
+            yield *cell, "float16"
+
+
+@pytest.fixture(scope="module")
+def listed():
+    from fuseplane.cli.matrix import support_matrix
+
+    return {(one.fusion, one.variant, one.platform): one.kernel for one in support_matrix()[1]}
+
+
+@pytest.mark.parametrize(("flag", "prefix", "variant", "platform", "dtype"), list(with_dtypes(CELLS)))
+def test_a_cell_fuses_every_site_and_changes_no_bit(flag, prefix, variant, platform, dtype, listed, make_llm, tmp_path):
+    family, per_layer, *_ = ROWS[flag, prefix]
+    model = write_config(tmp_path, family, variant, dtype=dtype)
+    engine, logits = emulated(make_llm, model, platform, **passes(flag))
+    first = engine.plan.ranges[0]
+    sites = [site for site in first.sites if site.fusion == flag]
+    assert [site.outcome for site in sites] == ["fused"] * per_layer * NUM_LAYERS
+    assert sum(flag in node.meta.get("fusions", ()) for node, _ in op_nodes(first.graph)) == len(sites)
+    if dtype == "bfloat16":
+        assert {site.kernel for site in sites} == {listed[flag, prefix + variant, platform]}
+
+    plain, expected = emulated(make_llm, model, platform, optimization_level=0)
+    assert not any(op.is_fused for _, op in op_nodes(plain.plan.graph))
+    assert torch.equal(logits, expected)
+
+
+@pytest.mark.parametrize(("flag", "prefix", "variant", "platform"), DASHES)
+def test_a_dash_fuses_nothing_and_says_why(flag, prefix, variant, platform, tmp_path):
+    family, per_layer, *_ = ROWS[flag, prefix]
+    model = write_config(tmp_path, family, variant)
+    for asked in ({}, passes(flag)):
+        report = report_of(model, platform, optimization_level=3, **asked)
+        sites = sites_of(report, flag)
+        # Where no kernel wants a padded input, there is nothing to pad.
+        assert len(sites) == (0 if flag == "fuse_act_padding" else per_layer * NUM_LAYERS)
+        (summary,) = (one for one in report["fusions"] if one["fusion"] == flag)
+        for reason in (summary["reason"], *(site["reason"] for site in sites)):
+            assert re.search(r"no cell|and not for|weight-only", reason)
+        assert all(site["outcome"] == "declined" for site in sites)
+        assert any(flag in warning for warning in report["warnings"]) == bool(asked)
+
+
+def test_the_command_lists_exactly_these_cells_as_planned(command):
+    entries = json.loads(command("matrix", "--json").out)
+    found = [(one["fusion"], one["variant"], one["platform"]) for one in entries if one["platform"] in PLATFORMS]
+    assert sorted(found) == sorted((flag, prefix + variant, platform) for flag, prefix, variant, platform in CELLS)
+    assert all(one["kernel"] and one["evidence"] == "planned" for one in entries)
+    assert {one["platform"] for one in json.loads(command("matrix", "--json", "--platform", "rocm").out)} == {
+        "rocm_gfx942",
+        "rocm_gfx950",
+    }
+
+
+def test_the_table_in_the_docs_is_current(command):
+    page = Path(__file__).parents[2] / "docs" / "fusions.md"
+    text, table = page.read_text(), command("matrix").out
+    current, count = re.subn(
+        r"(?s)(<!-- matrix -->\n).*?(<!-- end -->)", lambda found: found[1] + table + found[2], text
+    )
+    assert count == 1
+    if os.environ.get("FUSEPLANE_UPDATE_DOCS"):
+        page.write_text(text := current)
+    assert text == current, "the table is stale; run this test with FUSEPLANE_UPDATE_DOCS=1"
