@@ -52,7 +52,8 @@ class Recorder:
     def call(self, op: Op, args: dict[str, Any]) -> Value | tuple[Value, ...]:
         kwargs = {name: arg.node if isinstance(arg, Value) else arg for name, arg in args.items()}
         specs = op.shape(**{name: describe(arg) for name, arg in kwargs.items()})
-        whole = self._value(self.graph.create_node("call_function", op, kwargs=kwargs, name=op.name), specs)
+        whole = self._value(self.graph.create_node("call_function", op, name=op.name), specs)
+        whole.node.kwargs = kwargs  # given to `create_node`, they would be searched for symbolic sizes, which is slow
         if isinstance(specs, TensorSpec):
             return whole
         return tuple(

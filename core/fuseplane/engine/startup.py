@@ -126,7 +126,9 @@ def _log(started: Started, lowering: LoweringReport, seconds: dict[str, float]) 
     logger.info("platform %s%s: %s (%s)", device.platform, emulated, device.name, device.architecture)
     fused = Counter(site.fusion for site in plan.ranges[0].sites if site.outcome == "fused")
     logger.info("fusions at -O%d: %s", plan.settings.optimization_level, _counted(fused) or "none")
-    logger.info("kernels%s: %s", emulated, _counted(plan.kernel_counts()))
+    logger.info(
+        "kernels%s: %s", emulated and " in the plan, which references stand in for", _counted(plan.kernel_counts())
+    )
     if lowering.num_compiled or lowering.num_loaded:
         logger.info("Inductor pieces: %d compiled, %d from the cache", lowering.num_compiled, lowering.num_loaded)
     logger.info(
