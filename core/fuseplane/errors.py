@@ -24,6 +24,10 @@ class PlatformError(FuseplaneError, RuntimeError):
     """No usable platform was found, or a backend is broken."""
 
 
+class EngineDeadError(FuseplaneError, RuntimeError):
+    """A worker has died, hung or failed. The message names its rank, and the engine takes no more work."""
+
+
 def suggest(word: str, known: Iterable[str], otherwise: str) -> str:
     """The remedy for a word that is not known: the nearest known one, if any is near."""
     matches = get_close_matches(word, list(known), n=1)

@@ -9,6 +9,7 @@ from fuseplane.backend import (
     AttentionBackend,
     Capture,
     Cell,
+    Communicator,
     Default,
     Device,
     Inductor,
@@ -91,6 +92,11 @@ class GpuBackend:
     @hookimpl
     def fuseplane_fusion_support(self, device: Device) -> Sequence[Cell]:
         return self._declared(device).cells
+
+    @hookimpl
+    def fuseplane_communicator(self, device: Device) -> Communicator | None:
+        # A ROCm build of PyTorch gives RCCL this name too.
+        return Communicator("nccl", "GPU") if self._serves(device) else None
 
     @hookimpl
     def fuseplane_compiler(self, device: Device) -> Inductor | None:

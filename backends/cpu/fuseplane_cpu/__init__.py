@@ -43,6 +43,13 @@ def fuseplane_defaults(device: Device) -> Sequence[Default] | None:
             "the fused kernel suits a step of any length",
         ),
         Default("compilation_config.cudagraph_mode", "FULL", "one recording serves prompts too", from_level=2),
+        Default(
+            "compilation_config.pass_config.fuse_allreduce_rms",
+            True,
+            "there are several ranks",
+            from_level=2,
+            when=lambda setup: setup.settings.tensor_parallel_size > 1,
+        ),
         Default("kernel_config.enable_flashinfer_autotune", False, "the CPU has nothing to tune", is_required=True),
     ]
 
@@ -78,9 +85,13 @@ def fuseplane_linear_kernels(device: Device) -> Sequence[LinearKernel] | None:
 def fuseplane_kernels(device: Device) -> Sequence[Kernel] | None:
     if not has_kernels(device):
         return None
-    from fuseplane_cpu import attention, experts, latent, linear, rope, rowwise
+    from fuseplane_cpu import attention, collectives, experts, latent, linear, rope, rowwise
 
-    return [kernel for module in (attention, experts, latent, linear, rope, rowwise) for kernel in module.KERNELS]
+    return [
+        kernel
+        for module in (attention, collectives, experts, latent, linear, rope, rowwise)
+        for kernel in module.KERNELS
+    ]
 
 
 @hookimpl

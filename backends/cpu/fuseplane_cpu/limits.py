@@ -3,9 +3,18 @@
 import math
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import groupby
 from pathlib import Path
+from typing import NamedTuple, TypeVar
+
+T = TypeVar("T")
+
+
+class Core(NamedTuple):
+    node: int
+    cpus: list[int]  # its hardware threads
 
 
 @dataclass(frozen=True)
@@ -14,10 +23,7 @@ class Limits:
 
     def threads(self) -> int:
         """One for each physical core that we may run on, within the CPU quota."""
-        allowed = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
-        topology = self.root / "sys/devices/system/cpu"
-        cores = {_read(topology / f"cpu{cpu}/topology/thread_siblings_list") or cpu for cpu in allowed}
-        counts = [len(cores)]
+        counts = [len(self.cores())]
         for group in self._groups("cpu"):
             words = _read(group / "cpu.max").split() or [
                 _read(group / f"cpu.cfs_{one}_us") for one in ("quota", "period")
@@ -26,6 +32,28 @@ class Limits:
                 # Rounded down: a thread that the quota throttles keeps all the others waiting.
                 counts.append(math.floor(int(words[0]) / int(words[1])))
         return max(1, min(counts))
+
+    def cores(self) -> list[Core]:
+        """Those that we may run on, in order of their NUMA nodes."""
+        allowed = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
+        found: dict[str, Core] = {}
+        for cpu in sorted(allowed):
+            folder = self.root / f"sys/devices/system/cpu/cpu{cpu}"
+            node = next((int(path.name[4:]) for path in folder.glob("node[0-9]*")), 0)
+            siblings = _read(folder / "topology/thread_siblings_list") or f"only {cpu}"
+            found.setdefault(siblings, Core(node, [])).cpus.append(cpu)
+        return sorted(found.values())
+
+    def cores_of_rank(self, rank: int, num_ranks: int) -> list[Core]:
+        """Of the ranks on this host. Empty if there are more of them than cores, and all must take turns."""
+        nodes = [list(cores) for _, cores in groupby(self.cores(), lambda core: core.node)]
+        if num_ranks <= len(nodes):
+            return [core for node in _part(nodes, rank, num_ranks) for core in node]
+        # Several ranks on each node, and none across two.
+        for index, node in enumerate(nodes):
+            if rank in (ranks := _part(range(num_ranks), index, len(nodes))):
+                return list(_part(node, ranks.index(rank), len(ranks))) if len(ranks) <= len(node) else []
+        raise AssertionError(rank)
 
     def memory_bytes(self) -> int:
         """What is free now, counting file pages that the kernel can drop."""
@@ -57,6 +85,10 @@ class Limits:
                 # Version 1 mounts "cpu,cpuacct" under that name, or under each controller's, or both.
                 for mount in {controllers, controller} if controllers else {""}:
                     yield from (self.root / "sys/fs/cgroup" / mount / folder for folder in (own, *own.parents))
+
+
+def _part(items: Sequence[T], index: int, count: int) -> Sequence[T]:
+    return items[len(items) * index // count : len(items) * (index + 1) // count]
 
 
 def _read(path: Path) -> str:

@@ -136,8 +136,8 @@ def _row_scales(scales: Tensor, static: Tensor | None) -> tuple[Any, ...]:
     return matrix(scales) if static is None else (static, 0)
 
 
-def _embedding(num_rows: Tensor, out: Tensor, ids: Tensor, weight: Panels) -> Instruction:
-    return Instruction("embedding", num_rows, ids, matrix(out), weight.fields)
+def _embedding(num_rows: Tensor, out: Tensor, ids: Tensor, weight: Panels, first_id: int | None = None) -> Instruction:
+    return Instruction("embedding", num_rows, ids, matrix(out), weight.fields, first_id)
 
 
 def unless_ours(site: Site) -> str | None:

@@ -6,7 +6,7 @@ from typing import Literal, cast
 
 from pydantic import Field
 
-from fuseplane.backend import Device, Settings, SettingsError
+from fuseplane.backend import Device, Placement, Settings, SettingsError
 from fuseplane_cpu.library import LibraryError, open_library, runnable_isas
 from fuseplane_cpu.limits import Limits
 
@@ -35,8 +35,11 @@ def has_kernels(device: Device) -> bool:
     return device.platform == NAME and device.architecture != _NO_KERNELS
 
 
-def num_threads(options: Mapping[str, Settings]) -> int:
-    allowed, asked = Limits().threads(), os.environ.get("OMP_NUM_THREADS", "")
+def num_threads(options: Mapping[str, Settings], placement: Placement | None = None) -> int:
+    """Of one rank."""
+    limits, asked, where = Limits(), os.environ.get("OMP_NUM_THREADS", ""), placement or Placement()
+    own = limits.cores_of_rank(where.local_rank, where.local_size)
+    allowed = max(1, len(own) * limits.threads() // len(limits.cores()))  # its cores, scaled down to any quota
     return cast(CpuSettings, options[NAME]).num_threads or min(allowed, (asked.isdecimal() and int(asked)) or allowed)
 
 

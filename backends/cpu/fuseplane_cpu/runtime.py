@@ -2,14 +2,17 @@
 
 import ctypes
 import logging
+import os
 from collections.abc import Callable, Sequence
 from functools import cached_property
+from typing import Any
 
 import torch
 
 from fuseplane.backend import Device, Runtime
 from fuseplane_cpu.instruction import Instruction
 from fuseplane_cpu.library import open_library
+from fuseplane_cpu.limits import Limits
 from fuseplane_cpu.memory import Arena
 from fuseplane_cpu.probe import num_threads
 
@@ -19,11 +22,18 @@ _OPENMP = ("GOMP_parallel", "omp_get_thread_num", "omp_get_num_threads")  # as `
 class CpuRuntime(Runtime):
     def __init__(self, device: Device) -> None:
         super().__init__(device)
-        self.num_threads = num_threads(device.options)
+        self.num_threads = num_threads(device.options, device.placement)
+        self.exchange: tuple[Any, ...] | None = None  # the ranks' shared memory, once a collective has needed it
+        rank, num_ranks = device.placement.local_rank, device.placement.local_size
+        own = Limits().cores_of_rank(rank, num_ranks) if num_ranks > 1 and hasattr(os, "sched_setaffinity") else []
+        self._cpus = [cpu for core in own for cpu in core.cpus]
         self.arena = Arena()
         self._workspaces: dict[str, torch.Tensor] = {}
 
     def activate(self) -> None:
+        if self._cpus:
+            os.sched_setaffinity(0, self._cpus)  # before the first parallel region, whose threads inherit it
+            self._cpus = []
         # The kernels borrow PyTorch's threads. Were the two counts to differ, OpenMP would keep making new ones.
         if torch.get_num_threads() != self.num_threads:
             torch.set_num_threads(self.num_threads)

@@ -3,7 +3,7 @@
 from functools import partial
 
 from fuseplane.backend import NVFP4_ACTIVATIONS, Device, LinearWeight
-from fuseplane_gpu import nvidia, own
+from fuseplane_gpu import collectives, nvidia, own
 from fuseplane_gpu.backend import GpuBackend, Target
 from fuseplane_gpu.declare import Declarations, cells, kernel, linear, needs, quantises, sixteen_bit
 
@@ -34,6 +34,8 @@ def declare(device: Device) -> Declarations:
     declared.cells += cells(
         "fuse_act_quant", {"fp8_static": "triton_silu_and_mul_quant", "nvfp4": "flashinfer_silu_and_mul_nvfp4"}
     )
+    collectives.all_reduce_fusion(declared, device, nvidia.FLASHINFER, ("fp8_static", "nvfp4"), {2: 64, 4: 32, 8: 1})
+    collectives.sequence_parallelism(declared, fp8=True)
     return declared
 
 

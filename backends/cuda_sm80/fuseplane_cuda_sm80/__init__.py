@@ -1,7 +1,7 @@
 """NVIDIA Ampere (SM80, SM86), which runs FP8 checkpoints weight-only, and Ada (SM89), which has FP8 arithmetic."""
 
 from fuseplane.backend import Device
-from fuseplane_gpu import nvidia
+from fuseplane_gpu import collectives, nvidia
 from fuseplane_gpu.backend import GpuBackend, Target
 from fuseplane_gpu.declare import Declarations, cells
 
@@ -11,6 +11,7 @@ def declare(device: Device) -> Declarations:
     if device.fp8:
         variants = ("fp8_static", "fp8_group")
         declared.cells += cells("fuse_act_quant", dict.fromkeys(variants, "triton_silu_and_mul_quant"))
+    collectives.sequence_parallelism(declared, fp8=False)
     return declared
 
 

@@ -3,7 +3,7 @@
 from functools import partial
 
 from fuseplane.backend import Device
-from fuseplane_gpu import nvidia, own
+from fuseplane_gpu import collectives, nvidia, own
 from fuseplane_gpu.backend import GpuBackend, Target
 from fuseplane_gpu.declare import Declarations, cells, linear, needs, sixteen_bit
 
@@ -22,6 +22,9 @@ def declare(device: Device) -> Declarations:
         )
     )
     declared.cells += cells("fuse_act_quant", dict.fromkeys(("fp8_static", "fp8_group"), "triton_silu_and_mul_quant"))
+    collectives.all_reduce_fusion(declared, device, nvidia.FLASHINFER, ("fp8_static",), {2: 64, 4: 2, 8: 0.5})
+    collectives.sequence_parallelism(declared, fp8=True)
+    declared.defaults.append(collectives.automatic_threshold())
     return declared
 
 

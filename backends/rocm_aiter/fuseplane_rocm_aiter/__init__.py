@@ -1,6 +1,7 @@
 """AMD Instinct MI300 (gfx942) and MI350 (gfx950), on AITER where it is installed."""
 
 from fuseplane.backend import Device
+from fuseplane_gpu import collectives
 from fuseplane_gpu.backend import GIB, GpuBackend, Target
 from fuseplane_gpu.declare import Declarations
 from fuseplane_rocm_aiter import fusions, kernels
@@ -19,6 +20,7 @@ def declare(device: Device) -> Declarations:
     declared = kernels.declare(device)
     declared.cells += fusions.CELLS
     declared.defaults += fusions.defaults(device)
+    collectives.all_reduce_fusion(declared, device, AITER, (), dict.fromkeys((2, 4, 6, 8), 64))
     return declared
 
 

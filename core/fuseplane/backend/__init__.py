@@ -6,10 +6,11 @@ from fuseplane.backend.fusion import Cell, Fusion, TokenRange
 from fuseplane.backend.hooks import INTERFACE_VERSION, hookimpl
 from fuseplane.backend.kernels import Kernel, Site
 from fuseplane.backend.linear import HeadWeight, InputScale, LinearKernel, LinearWeight, PackedLinear
+from fuseplane.backend.parallel import Communicator, Cut, Group, Pending, Placement
 from fuseplane.backend.platform import Default, Device, Platform, Runtime, Setup, Unavailable
 from fuseplane.backend.program import Call, Capture, Inductor, Program, Replay, Slot
 from fuseplane.backend.quantization import NVFP4_ACTIVATIONS, LinearTensors, QuantScheme, WeightScheme
-from fuseplane.backend.specs import LOGIT_ROWS, TOKENS, Constant, Parameter, TensorSpec
+from fuseplane.backend.specs import LOGIT_ROWS, TOKEN_SHARD, TOKENS, Constant, Parameter, TensorSpec, row_counts
 from fuseplane.backend.step import Sampling, Step
 from fuseplane.config.base import Settings
 from fuseplane.config.compilation import CUDAGraphMode
@@ -20,6 +21,7 @@ __all__ = [
     "LOGIT_ROWS",
     "NVFP4_ACTIVATIONS",
     "TOKENS",
+    "TOKEN_SHARD",
     "AttentionBackend",
     "AttentionLayer",
     "CUDAGraphMode",
@@ -29,10 +31,13 @@ __all__ = [
     "Cell",
     "CheckpointError",
     "CheckpointFormat",
+    "Communicator",
     "Constant",
+    "Cut",
     "Default",
     "Device",
     "Fusion",
+    "Group",
     "HeadWeight",
     "Inductor",
     "InputScale",
@@ -43,6 +48,8 @@ __all__ = [
     "LinearWeight",
     "PackedLinear",
     "Parameter",
+    "Pending",
+    "Placement",
     "Platform",
     "PlatformError",
     "Program",
@@ -63,4 +70,5 @@ __all__ = [
     "Unavailable",
     "WeightScheme",
     "hookimpl",
+    "row_counts",
 ]

@@ -7,6 +7,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal
 
+from fuseplane.backend.parallel import Cut
 from fuseplane.backend.quantization import LinearTensors, WeightScheme
 from fuseplane.errors import CheckpointError
 
@@ -28,6 +29,10 @@ class TensorStore(ABC):
 
     @abstractmethod
     def read(self, name: str) -> torch.Tensor: ...
+
+    def read_part(self, name: str, cut: Cut) -> torch.Tensor:
+        """One rank's part. A store that can do so reads no more."""
+        return cut.of(self.read(name))
 
     def __contains__(self, name: str) -> bool:
         return self.describe(name) is not None

@@ -16,6 +16,7 @@ class TokenRange:
 
     first: int = 1
     last: int | None = None
+    why_none: str | None = None  # if it is empty for want of a setting
 
     def covers(self, first: int, last: int) -> bool:
         return self.first <= first and (self.last is None or last <= self.last)

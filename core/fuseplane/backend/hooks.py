@@ -11,6 +11,7 @@ from fuseplane.backend.attention import AttentionBackend
 from fuseplane.backend.fusion import Cell, Fusion
 from fuseplane.backend.kernels import Kernel
 from fuseplane.backend.linear import LinearKernel
+from fuseplane.backend.parallel import Communicator
 from fuseplane.backend.platform import Default, Device, Platform, Runtime
 from fuseplane.backend.program import Capture, Inductor
 from fuseplane.config.base import Settings
@@ -64,6 +65,11 @@ def fuseplane_fusion_support(device: Device) -> Sequence[Cell] | None:
 @hookspec
 def fuseplane_passes(device: Device) -> Sequence[Fusion] | None:
     """This plugin's own rewrites. They run in this order, after the core's."""
+
+
+@hookspec(firstresult=True)
+def fuseplane_communicator(device: Device) -> Communicator | None:
+    """What carries collectives between ranks, and what Ray places them on. With no answer, Gloo on CPUs."""
 
 
 @hookspec(firstresult=True)

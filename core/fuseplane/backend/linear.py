@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from fuseplane.backend.formats import Role
 from fuseplane.backend.kernels import accept_all
+from fuseplane.backend.parallel import Cut
 from fuseplane.backend.platform import Runtime
 from fuseplane.backend.quantization import LinearTensors, QuantScheme, WeightScheme
 
@@ -28,6 +29,7 @@ class LinearWeight:
     role: Role = "linear"  # an embedding's rows are looked up by token id
     scheme: WeightScheme | None = None  # with act-order, only experts' projections are merged
     num_experts: int = 0  # if not 0, there is a weight like this for each
+    cuts: tuple[Cut, ...] = ()  # for each name, if the sizes above are those of one rank's part
 
     @property
     def out_features(self) -> int:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+from fuseplane.backend.parallel import Placement
 from fuseplane.backend.quantization import WeightScheme
 from fuseplane.config.base import Settings
 from fuseplane.config.engine import EngineSettings
@@ -27,6 +28,7 @@ class Device:
     warnings: tuple[str, ...] = ()  # logged at start-up
     fp8: str | None = None  # e4m3fn or e4m3fnuz, where it has FP8 arithmetic
     libraries: frozenset[str] = frozenset()  # the vendor libraries that are installed, or assumed to be
+    placement: Placement = field(default_factory=Placement)  # set by the engine, for the rank that this serves
 
     @property
     def uses_host_memory(self) -> bool:

@@ -8,18 +8,25 @@ from dataclasses import dataclass, replace
 from math import prod
 from typing import TYPE_CHECKING
 
+from fuseplane.backend.parallel import Cut
+
 if TYPE_CHECKING:
     import torch
 
 TOKENS = "tokens"  # a row for each token in the step
 LOGIT_ROWS = "logit_rows"  # a row for each token whose logits are wanted
+TOKEN_SHARD = "token_shard"  # a row for each of one rank's share of the tokens
+
+
+def row_counts(tokens: int, logit_rows: int, num_ranks: int = 1) -> dict[str, int]:
+    return {TOKENS: tokens, LOGIT_ROWS: logit_rows, TOKEN_SHARD: -(-tokens // num_ranks)}
 
 
 @dataclass(frozen=True)
 class TensorSpec:
     """An activation. Only its number of rows changes from step to step. Its rows may be strided."""
 
-    rows: str  # TOKENS or LOGIT_ROWS
+    rows: str  # TOKENS, LOGIT_ROWS or TOKEN_SHARD
     row_shape: tuple[int, ...]
     dtype: torch.dtype
 
@@ -44,6 +51,7 @@ class Parameter:
     name: str
     shape: tuple[int, ...]
     dtype: torch.dtype
+    cut: Cut | None = None  # if `shape` is one rank's part
 
     @property
     def num_bytes(self) -> int:

@@ -9,7 +9,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from fuseplane.backend.specs import LOGIT_ROWS, TOKENS
+from fuseplane.backend.specs import row_counts
 
 if TYPE_CHECKING:
     import torch
@@ -44,11 +44,12 @@ class Step:
     num_tokens: int = 0
     num_seqs: int = 0
     num_logit_rows: int = 0  # may be 0
+    num_ranks: int = 1
 
     @property
     def counts(self) -> dict[str, int]:
-        return {TOKENS: self.num_tokens, LOGIT_ROWS: self.num_logit_rows}
+        return row_counts(self.num_tokens, self.num_logit_rows, self.num_ranks)
 
     @property
     def capacity(self) -> dict[str, int]:
-        return {TOKENS: len(self.token_ids), LOGIT_ROWS: len(self.logit_rows)}
+        return row_counts(len(self.token_ids), len(self.logit_rows), self.num_ranks)

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import fx
 
-from fuseplane.backend import Call, CUDAGraphMode, InputScale, KVCache, Program, Runtime, Slot, Step
+from fuseplane.backend import Call, CUDAGraphMode, Group, InputScale, KVCache, Program, Runtime, Slot, Step
 from fuseplane.compiler.graph import op_nodes, output_specs, parts_of
 from fuseplane.compiler.plan import Plan, RangePlan
 from fuseplane.config.compilation import op_name
@@ -37,14 +37,21 @@ class Lifetimes:
 
 
 def bind(
-    plan: Plan, part: RangePlan, weights: Mapping[Weight, Any], cache: KVCache, step: Step, runtime: Runtime
+    plan: Plan,
+    part: RangePlan,
+    weights: Mapping[Weight, Any],
+    cache: KVCache,
+    step: Step,
+    runtime: Runtime,
+    group: Group | None = None,
 ) -> Program:
     graph, config = part.graph, plan.settings.compilation_config
     splitting_ops = set(map(op_name, config.splitting_ops or ()))
     lifetimes = Lifetimes(graph)
     slots = {node: results[0] for node, results in lifetimes.results.items() if results}
+    objects: dict[Any, Any] = {"cache": cache, "group": group}
     given: dict[fx.Node, Any] = {
-        node: cache if node.target == "cache" else getattr(step, str(node.target))
+        node: objects[node.target] if node.target in objects else getattr(step, str(node.target))
         for node in graph.find_nodes(op="placeholder")
     }
 

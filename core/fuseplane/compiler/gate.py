@@ -47,7 +47,9 @@ class Gate:
         if reason := self.flag_refusal(fusion.flag):
             return reason
         limits = (fusion.tokens(self._setup), cell.tokens(self._setup))
-        return next((f"it is for steps of {limit}" for limit in limits if not limit.covers(*tokens)), None)
+        return next(
+            (limit.why_none or f"it is for steps of {limit}" for limit in limits if not limit.covers(*tokens)), None
+        )
 
     def token_ranges(self, fusions: Collection[Fusion]) -> list[Tokens]:
         """The ranges within which none of these fusions starts or stops applying."""

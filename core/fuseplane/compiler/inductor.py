@@ -8,10 +8,10 @@ from tempfile import TemporaryDirectory
 import torch
 from torch import Tensor
 
-from fuseplane.backend import LOGIT_ROWS, TOKENS, Device, Inductor, TensorSpec
+from fuseplane.backend import Device, Inductor, TensorSpec, row_counts
 from fuseplane.errors import brief
 
-_EXAMPLE_ROWS = {TOKENS: 61, LOGIT_ROWS: 59}  # they only guide Inductor's choice of which loops get threads
+_EXAMPLE_ROWS = row_counts(61, 59, 2)  # they only guide Inductor's choice of which loops get threads
 _OPTIONS = {
     "emulate_precision_casts": True,  # round where the references do
     "cpp.dynamic_threads": True,

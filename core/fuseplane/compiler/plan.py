@@ -1,16 +1,18 @@
 """A model's graphs for one device: rewritten, and with their kernels chosen. Making them needs no weights."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from functools import cached_property, partial
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 from torch import fx
 
-from fuseplane.backend import AttentionLayer, CacheSpec, Device, Fusion, LinearWeight, Setup
+from fuseplane import ops
+from fuseplane.backend import AttentionLayer, CacheSpec, Device, Fusion, LinearWeight, Placement, Setup
+from fuseplane.backend.fusion import Parameters
 from fuseplane.compiler.account import SiteReport
 from fuseplane.compiler.dump import Dump
-from fuseplane.compiler.fusions import CORE_FUSIONS, attn_quant
+from fuseplane.compiler.fusions import CORE_FUSIONS, attn_quant, sequence_parallel
 from fuseplane.compiler.gate import Gate, Tokens
 from fuseplane.compiler.graph import arguments, arguments_of, copy_graph, describe, number_parts, op_nodes
 from fuseplane.compiler.quantize import insert_padding, insert_quantization
@@ -107,7 +109,11 @@ def make_plan(
     model: ModelDescription, given: EngineSettings, plugins: Plugins, device: Device, every_site: bool = False
 ) -> Plan:
     """With `every_site`, the account also has the sites of fusions that are off, which take time to find."""
-    graph = trace(model)
+    if device.placement.size != given.tensor_parallel_size:  # rank 0 of one host stands for all
+        device = replace(
+            device, placement=Placement(size=given.tensor_parallel_size, local_size=given.tensor_parallel_size)
+        )
+    graph = trace(model, device.placement)
     schemes = frozenset(weight.scheme for weight in arguments_of(graph, LinearWeight) if weight.scheme)
     hidden_size = getattr(model.config, "hidden_size", None)
     settled = settle(Setup(given, model.dtype, hidden_size, schemes), model, plugins, device)
@@ -152,13 +158,32 @@ def make_plan(
     for tokens in token_ranges:
         fused = copy_graph(graph) if every_site or tokens != token_ranges[-1] else graph
         dump = Dump(settings.compilation_config.debug_dump_path, "tokens_{}-{}".format(*tokens))
-        sites = rewrite(fused, active, selector, tokens, partial(gate.refusal, tokens=tokens), found, dump)
+        sites = rewrite(fused, active, selector, tokens, _refusal(gate, tokens, graph, found), found, dump)
+        _drop_unread_gathers(fused)
         dump("final", fused)
         for one, reason in missed:
-            ops = tuple(part.op for part in sorted(one.parts))
-            sites.append(SiteReport(one.fusion.flag, one.layer, tokens, "declined", None, reason, ops))
+            names = tuple(part.op for part in sorted(one.parts))
+            sites.append(SiteReport(one.fusion.flag, one.layer, tokens, "declined", None, reason, names))
         ranges.append(RangePlan(tokens, fused, sorted(sites, key=lambda site: order.index(site.fusion))))
     return Plan(settings, settled.origins, cache, selector, gate, ranges, graph if every_site else None)
+
+
+def _refusal(
+    gate: Gate, tokens: Tokens, graph: fx.Graph, found: Sequence[Candidate]
+) -> Callable[[Fusion, Parameters], str | None]:
+    """The gate's word on a site. Sequence parallelism takes every site or none."""
+    own = [one for one in found if one.fusion.flag == sequence_parallel.FLAG]
+    allowed = (node for one in own if not gate.refusal(one.fusion, one.parameters, tokens) for node in one.match.calls)
+    partial = sequence_parallel.unless_all_sites(graph, allowed) if own else None
+    return lambda fusion, site: (
+        gate.refusal(fusion, site, tokens) or (partial if fusion.flag == sequence_parallel.FLAG else None)
+    )
+
+
+def _drop_unread_gathers(graph: fx.Graph) -> None:
+    for node in graph.find_nodes(op="call_function", target=ops.all_gather):
+        if not node.users:
+            graph.erase_node(node)
 
 
 def _weight_only_sites(

@@ -4,14 +4,39 @@ import torch
 from torch import fx
 
 from fuseplane import ops
-from fuseplane.backend import LOGIT_ROWS, TOKENS, TensorSpec
+from fuseplane.backend import LOGIT_ROWS, TOKENS, Placement, TensorSpec
 from fuseplane.compiler.graph import Recorder
+from fuseplane.errors import SettingsError
 from fuseplane.loading.description import ModelDescription
 from fuseplane.models.scope import Scope, Tracing
+from fuseplane.models.sharing import SplitError
+
+_SIZES_TRIED = 16
 
 
-def trace(model: ModelDescription) -> fx.Graph:
-    """The graph's inputs are `cache` and fields of `Step`, by name. Its outputs are the logits and the tokens."""
+def trace(model: ModelDescription, placement: Placement | None = None) -> fx.Graph:
+    """One rank's graph. Raises `SettingsError`, with the sizes that would work, if the model cannot be divided."""
+    placement = placement or Placement()
+    try:
+        return _trace(model, placement)
+    except SplitError as error:
+        sizes = [str(size) for size in range(1, min(placement.size, _SIZES_TRIED) + 1) if _divides(model, size)]
+        raise SettingsError(
+            f"tensor_parallel_size={placement.size} does not divide {model.files.name} ({error}); "
+            f"choose from {', '.join(sizes)}"
+        ) from None
+
+
+def _divides(model: ModelDescription, size: int) -> bool:
+    try:
+        _trace(model, Placement(size=size))
+    except SplitError:
+        return False
+    return True
+
+
+def _trace(model: ModelDescription, placement: Placement) -> fx.Graph:
+    """The graph's inputs are `cache`, `group` and fields of `Step`, by name. Its outputs are logits and tokens."""
     recorder = Recorder(fx.Graph())
     tracing = Tracing(
         recorder=recorder,
@@ -22,6 +47,8 @@ def trace(model: ModelDescription) -> fx.Graph:
         dtype=model.dtype,
         max_context=model.max_context,
         checkpoint_format=model.checkpoint_format,
+        placement=placement,
+        group=recorder.input("group") if placement.size > 1 else None,
     )
     sampling = recorder.input("sampling")
     logits = model.architecture.forward(Scope("", tracing), model.config)

@@ -61,7 +61,13 @@ class EngineSettings(Settings):
     platform: str | None = Field(None, description="a name from `fuseplane backends`; by default detected")
     emulate: bool = Field(False, description="run the platform's plan on this machine, on reference kernels")
     without: list[str] = Field([], description="vendor libraries to treat as not installed")
-    tensor_parallel_size: int = Field(1, ge=1, description="devices that share the model")
+    tensor_parallel_size: int = Field(1, ge=1, le=1024, description="devices that share the model, each with a process")
+    distributed_executor_backend: Literal["mp", "ray"] = Field(
+        "mp", description="where those run: this machine, or a Ray cluster"
+    )
+    worker_timeout: float = Field(
+        10, ge=1, description="seconds for which a rank may stall a step before it counts as hung"
+    )
     attention_backend: str | None = Field(None, description="one that `fuseplane explain` names; by default the best")
     disabled_kernels: list[str] = Field([], description="kernels to pass over, by name or pattern, such as 'cpu_*'")
     additional_config: dict[str, dict[str, Any]] = Field({}, description="backends' own settings, by namespace")
@@ -110,10 +116,3 @@ class EngineSettings(Settings):
     @classmethod
     def _group(cls, value: Any) -> Any:
         return nested_settings(value)
-
-    @field_validator("tensor_parallel_size")
-    @classmethod
-    def _one_device(cls, size: int) -> int:
-        if size != 1:
-            raise ValueError(f"tensor_parallel_size={size} is unsupported in this version; use 1")
-        return size

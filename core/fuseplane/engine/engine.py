@@ -7,7 +7,7 @@ import torch
 
 from fuseplane.config import EngineSettings
 from fuseplane.engine.intake import Intake
-from fuseplane.engine.logprobs import score
+from fuseplane.engine.logprobs import Rows, score
 from fuseplane.engine.request import Completion, Request
 from fuseplane.engine.scheduler import Batch, Scheduler
 from fuseplane.engine.sequence import Sequence
@@ -82,6 +82,10 @@ class Engine:
             self._log.write(self.stats(), now)
         return list(dict.fromkeys(completion.request for completion in sampled))
 
+    def check_health(self) -> None:
+        """Raises `EngineDeadError` if a worker has gone."""
+        self.runner.check_health()
+
     def stats(self) -> EngineStats:
         scheduler = self.scheduler
         return replace(
@@ -95,9 +99,8 @@ class Engine:
     def close(self) -> None:
         """Give back the weights and the cache."""
         self.reset()
-        runtime = self.runner.runtime
+        self.runner.close()
         del self.runner
-        runtime.close()
 
     def _launch(self, request: Request, index: int, parent: Sequence | None) -> None:
         completion = Completion(request, index, self.tokenizer, self.model.config.vocab_size)
@@ -127,7 +130,7 @@ class Engine:
         if request.num_finished == request.params.n:
             request.metrics.finished_time = now
 
-    def _score(self, batch: Batch, sampled: list[Completion], tokens: list[int], logits: torch.Tensor) -> None:
+    def _score(self, batch: Batch, sampled: list[Completion], tokens: list[int], logits: Rows) -> None:
         rows = [row for row, completion in enumerate(sampled) if completion.request.params.logprobs is not None]
         if rows:
             counts = [sampled[row].request.params.logprobs or 0 for row in rows]

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from fuseplane.backend import LOGIT_ROWS, TOKENS, Device, KVCache, LinearWeight, Slot
+from fuseplane.backend import TOKENS, Device, KVCache, LinearWeight, Slot, row_counts
 from fuseplane.compiler.bind import Lifetimes
 from fuseplane.compiler.plan import Plan, RangePlan
 from fuseplane.config import EngineSettings
@@ -76,7 +76,9 @@ def _step_bytes(plan: Plan, vocab_size: int) -> int:
     inner = [one for one in plan.weights if isinstance(one, LinearWeight) and one.role in ("linear", "expert")]
     total, widest = staging_bytes(plan.cache, vocab_size), max((one.out_features for one in inner), default=0)
     for part in plan.ranges:
-        counts = {TOKENS: part.tokens[1], LOGIT_ROWS: min(part.tokens[1], max_logit_rows(plan.cache))}
+        counts = row_counts(
+            part.tokens[1], min(part.tokens[1], max_logit_rows(plan.cache)), plan.settings.tensor_parallel_size
+        )
         buffers = _buffers(part)
         total += sum(slot.spec.num_bytes(counts) for slot in buffers)
         widest = max(widest, *(slot.spec.width for slot in buffers if slot.spec.rows == TOKENS))

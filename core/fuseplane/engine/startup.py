@@ -5,25 +5,24 @@ import time
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
-from fuseplane.backend import Capture, CUDAGraphMode, LinearKernel, LinearWeight, Program, Replay, Runtime
-from fuseplane.compiler.bind import bind
-from fuseplane.compiler.lower import Lowering, LoweringReport
-from fuseplane.compiler.plan import Plan, make_plan
+from fuseplane.backend import Placement
+from fuseplane.compiler.lower import LoweringReport
+from fuseplane.compiler.plan import Plan
 from fuseplane.config import EngineSettings
-from fuseplane.engine.memory import MemoryPlan, format_bytes, plan_memory
+from fuseplane.engine.memory import MemoryPlan, format_bytes
+from fuseplane.engine.rank import Rank
 from fuseplane.engine.runner import Runner
-from fuseplane.engine.staging import Staging
 from fuseplane.loading.description import ModelDescription, describe_model
 from fuseplane.loading.files import open_model
-from fuseplane.loading.weights import load_weights, stored_weights
 from fuseplane.plugins import Plugins
-from fuseplane.reference.attention import REFERENCE_ATTENTION
-from fuseplane.reference.emulation import emulated_linear, host_device
 from fuseplane.text.chat import read_template
 from fuseplane.text.tokenizer import Tokenizer, load_tokenizer
+
+if TYPE_CHECKING:
+    from fuseplane.distributed.runner import ParallelRunner
 
 logger = logging.getLogger("fuseplane")
 _EMULATING = (
@@ -39,7 +38,7 @@ class Started:
     tokenizer: Tokenizer | None
     plan: Plan
     memory: MemoryPlan
-    runner: Runner
+    runner: "Runner | ParallelRunner"
 
 
 def start(given: EngineSettings) -> Started:
@@ -51,53 +50,32 @@ def start(given: EngineSettings) -> Started:
             logger.warning(warning)
         model = describe_model(given)
     with _timed(seconds, "plan"):
-        plan = make_plan(model, given, plugins, device)
-        settings = plan.settings
-        for warning in plan.warnings():
+        size = given.tensor_parallel_size
+        # With several ranks this one only checks the plan and the checkpoint, before any worker is started.
+        rank = Rank(given, model, plugins, replace(device, placement=Placement(size=size, local_size=size)))
+        is_here = given.distributed_executor_backend == "mp"
+        memory = rank.plan_memory() if is_here else None
+        for warning in rank.plan.warnings():
             logger.warning(warning)
-        if settings.emulate:
+        if given.emulate:
             logger.warning(_EMULATING, device.platform, device.platform)
-            runtime, attention = Runtime(host_device(device, plugins)), REFERENCE_ATTENTION
-        else:
-            runtime = plugins.first("fuseplane_runtime", device) or Runtime(device)
-            attention = plan.selector.attention.chosen
-        cache = attention.load(plan.cache, runtime)
-        memory = plan_memory(plan, cache, runtime.device, model.config.vocab_size)
     with _timed(seconds, "tokenizer"):
-        tokenizer = _tokenizer(settings, model)
-    with _timed(seconds, "weights"):
-        source = model.open_weights(settings.load_format)
-        for weight in stored_weights(plan.weights):
-            source.check(weight)
-        if plan.cache.fp8:
-            cache.scales = [source.cache_scales(layer.module) for layer in plan.cache.layers]
-        runtime.activate()
-        weights = load_weights(plan.weights, source, partial(_linear_kernel, plan), runtime)
-    with _timed(seconds, "bind"):
-        cache.allocate(memory.num_blocks, memory.num_swap_blocks)
-        staging = Staging(plan.cache, model.config.vocab_size, runtime.device.torch_device)
-        lowering, replays = Lowering(plan, plugins), {}
-        for part in plan.ranges:
-            program = bind(plan, part, weights, cache, staging.step, runtime)
-            replays[part.tokens[1]] = _replay(program, plan, plugins, lowering, runtime)
-    started = Started(settings, model, tokenizer, plan, memory, Runner(runtime, cache, staging, replays))
-    _log(started, lowering.report, seconds)
+        tokenizer = _tokenizer(given, model)
+    with _timed(seconds, "load"):
+        source = rank.open_weights()
+        runner: Runner | ParallelRunner
+        if size == 1 and memory:
+            runner, lowering = rank.load(memory, source), rank.lowering.report
+        else:
+            from fuseplane.distributed import runner as distributed
+
+            runner = distributed.ParallelRunner(given, plugins, device)
+            memory, lowering = runner.memory, runner.lowering
+            if not runner.placements[0].is_one_host:  # the plan then differs in its collectives
+                rank = Rank(given, model, plugins, replace(device, placement=runner.placements[0]))
+    started = Started(rank.plan.settings, model, tokenizer, rank.plan, memory, runner)
+    _log(started, lowering, seconds)
     return started
-
-
-def _linear_kernel(plan: Plan, weight: LinearWeight) -> LinearKernel:
-    kernel = plan.selector.linear(weight).chosen
-    return emulated_linear(kernel) if plan.settings.emulate else kernel
-
-
-def _replay(program: Program, plan: Plan, plugins: Plugins, lowering: Lowering, runtime: Runtime) -> Replay:
-    if plan.settings.emulate:
-        return program.run_eagerly
-    program = lowering.lower(program)
-    if program.capture_mode == CUDAGraphMode.NONE:
-        return program.run_eagerly
-    capture: Capture = plugins.first("fuseplane_capture", runtime.device)
-    return capture(program, runtime)
 
 
 def _tokenizer(settings: EngineSettings, model: ModelDescription) -> Tokenizer | None:

@@ -1,11 +1,12 @@
 """A checkpoint's safetensors files, sharded or not."""
 
+from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
 
-from fuseplane.backend import TensorStore
+from fuseplane.backend import Cut, TensorStore
 from fuseplane.errors import CheckpointError, brief
 from fuseplane.loading.files import ModelFiles
 
@@ -18,6 +19,7 @@ class Checkpoint(TensorStore):
     def __init__(self, files: ModelFiles) -> None:
         self.name = files.name
         self._shards: dict[str, Any] = {}  # by tensor name
+        self._paths: dict[str, Path] = {}
         for filename in _shard_names(files):
             if (path := files.find(filename)) is None:
                 raise CheckpointError(f"{files.name} lacks the shard {filename}; download the checkpoint again")
@@ -27,6 +29,7 @@ class Checkpoint(TensorStore):
             except (SafetensorError, OSError) as error:
                 raise CheckpointError(f"{path} is truncated or damaged ({brief(error)}); download it again") from None
             self._shards.update(dict.fromkeys(shard.keys(), shard))
+            self._paths.update(dict.fromkeys(shard.keys(), path))
 
     def describe(self, name: str) -> tuple[tuple[int, ...], str] | None:
         if name not in self._shards:
@@ -37,6 +40,11 @@ class Checkpoint(TensorStore):
     def read(self, name: str) -> torch.Tensor:
         tensor: torch.Tensor = self._shards[name].get_tensor(name)
         return tensor
+
+    def read_part(self, name: str, cut: Cut) -> torch.Tensor:
+        # Through a mapping, only the part's own pages are read.
+        with safe_open(self._paths[name], framework="pt") as shard:
+            return cut.of(shard.get_tensor(name))
 
 
 def _shard_names(files: ModelFiles) -> list[str]:

@@ -4,15 +4,29 @@ import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import cycle
 
 import torch
 
-from fuseplane.backend import CheckpointFormat, LinearTensors, LinearWeight, Parameter, Projection, TensorStore
+from fuseplane.backend import (
+    CheckpointFormat,
+    Cut,
+    LinearTensors,
+    LinearWeight,
+    Parameter,
+    Projection,
+    TensorStore,
+    WeightScheme,
+)
+from fuseplane.loading.cut import cut_projection
 from fuseplane.loading.online import quantize_weight
 
 
-def projections(weight: LinearWeight) -> Iterator[Projection]:
-    return (Projection(name, width, weight.in_features, weight.role) for name, width in weight.modules())
+def projections(weight: LinearWeight) -> Iterator[tuple[Projection, Cut | None]]:
+    """Each as it is stored, and this rank's part of it."""
+    for (name, width), cut in zip(weight.modules(), cycle(weight.cuts or [None])):
+        stored_width, in_features = cut.whole if cut else (width, weight.in_features)
+        yield Projection(name, stored_width, in_features, weight.role), cut
 
 
 class Source(ABC):
@@ -23,17 +37,21 @@ class Source(ABC):
     def parameter(self, parameter: Parameter) -> torch.Tensor: ...
 
     @abstractmethod
-    def projection(self, projection: Projection, weight: LinearWeight) -> LinearTensors:
-        """Without its bias."""
+    def quantized(self, projection: Projection, weight: LinearWeight, scheme: WeightScheme) -> LinearTensors:
+        """The whole projection, without its bias."""
 
     def cache_scales(self, module: str) -> tuple[float, float]:
         """The scales of an attention module's keys and values in an FP8 cache."""
         return 1.0, 1.0
 
     def linear(self, weight: LinearWeight) -> Iterator[LinearTensors]:
-        for one in projections(weight):
-            tensors = self.projection(one, weight)
-            yield replace(tensors, bias=self.parameter(_bias(one, weight))) if weight.has_bias else tensors
+        for one, cut in projections(weight):
+            if weight.scheme is None:
+                tensors = LinearTensors(self.parameter(_dense(one, weight, cut)))
+            else:
+                tensors = self.quantized(one, weight, weight.scheme)
+                tensors = cut_projection(tensors, cut, weight.scheme) if cut else tensors
+            yield replace(tensors, bias=self.parameter(_bias(one, weight, cut))) if weight.has_bias else tensors
 
 
 class CheckpointSource(Source):
@@ -43,8 +61,8 @@ class CheckpointSource(Source):
 
     def check(self, weight: LinearWeight | Parameter) -> None:
         if isinstance(weight, Parameter):
-            return self._store.check(weight.name, weight.shape)
-        for one in projections(weight):
+            return self._store.check(weight.name, weight.cut.whole if weight.cut else weight.shape)
+        for one, _ in projections(weight):
             if weight.scheme and self._format:
                 self._format.check(self._store, one, weight.scheme)
             else:
@@ -53,12 +71,12 @@ class CheckpointSource(Source):
                 self.check(_bias(one, weight))
 
     def parameter(self, parameter: Parameter) -> torch.Tensor:
-        return self._store.read(parameter.name).to(parameter.dtype)
+        name, cut = parameter.name, parameter.cut
+        return (self._store.read_part(name, cut) if cut else self._store.read(name)).to(parameter.dtype)
 
-    def projection(self, projection: Projection, weight: LinearWeight) -> LinearTensors:
-        if weight.scheme and self._format:
-            return self._format.read(self._store, projection, weight.scheme)
-        return LinearTensors(self.parameter(_dense(projection, weight)))
+    def quantized(self, projection: Projection, weight: LinearWeight, scheme: WeightScheme) -> LinearTensors:
+        assert self._format is not None
+        return self._format.read(self._store, projection, scheme)
 
     def cache_scales(self, module: str) -> tuple[float, float]:
         def scale(kind: str) -> float:
@@ -72,26 +90,27 @@ class RandomSource(Source):
     """A tensor depends only on its name and shape, and is sized to keep activations near 1."""
 
     def parameter(self, parameter: Parameter) -> torch.Tensor:
+        if parameter.cut:
+            return parameter.cut.of(self.parameter(Parameter(parameter.name, parameter.cut.whole, parameter.dtype)))
         generator = torch.Generator().manual_seed(zlib.crc32(parameter.name.encode()))
         noise = torch.empty(parameter.shape, dtype=torch.float32).uniform_(-1, 1, generator=generator)
         if len(parameter.shape) > 1:
             return noise.mul_((3 / parameter.shape[-1]) ** 0.5).to(parameter.dtype)
         return (noise / 10 + parameter.name.endswith(".weight")).to(parameter.dtype)
 
-    def projection(self, projection: Projection, weight: LinearWeight) -> LinearTensors:
-        dense = self.parameter(_dense(projection, weight))
-        if weight.scheme is None:
-            return LinearTensors(dense)
-        tensors = quantize_weight(dense, weight.scheme)
-        if (activations := weight.scheme.activations) and activations.has_static_scale:
+    def quantized(self, projection: Projection, weight: LinearWeight, scheme: WeightScheme) -> LinearTensors:
+        tensors = quantize_weight(self.parameter(_dense(projection, weight)), scheme)
+        if (activations := scheme.activations) and activations.has_static_scale:
             # Room for inputs up to 8.
             return replace(tensors, input_scale=8 / {"fp8": 448, "int8": 127, "nvfp4": 448 * 6}[activations.element])
         return tensors
 
 
-def _dense(projection: Projection, weight: LinearWeight) -> Parameter:
-    return Parameter(f"{projection.name}.weight", (projection.width, projection.in_features), weight.dtype)
+def _dense(projection: Projection, weight: LinearWeight, cut: Cut | None = None) -> Parameter:
+    shape = (len(cut.rows) if cut else projection.width, weight.in_features if cut else projection.in_features)
+    return Parameter(f"{projection.name}.weight", shape, weight.dtype, cut)
 
 
-def _bias(projection: Projection, weight: LinearWeight) -> Parameter:
-    return Parameter(f"{projection.name}.bias", (projection.width,), weight.dtype)
+def _bias(projection: Projection, weight: LinearWeight, cut: Cut | None = None) -> Parameter:
+    own = Cut((projection.width,), cut.rows) if cut else None
+    return Parameter(f"{projection.name}.bias", (len(cut.rows) if cut else projection.width,), weight.dtype, own)

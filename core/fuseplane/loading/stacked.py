@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
-from fuseplane.backend import TensorStore
+from fuseplane.backend import Cut, TensorStore
 
 _EXPERT = re.compile(r"(?P<layer>.*\.experts)\.(?P<expert>\d+)\.(?P<part>gate|up|down)_proj\.(?P<kind>\w+)")
 _SUFFIXES = {"weight": "", "bias": "_bias", "blocks": "_blocks", "scales": "_scales"}
@@ -46,6 +46,9 @@ class UnstackedStore(TensorStore):
             half = int(match["part"] == "up")
             tensor = tensor[half::2] if self._stacking.interleaved else tensor.chunk(2)[half]
         return tensor.clone(memory_format=torch.contiguous_format)
+
+    def read_part(self, name: str, cut: Cut) -> torch.Tensor:
+        return self._inner.read_part(name, cut) if name in self._inner else super().read_part(name, cut)
 
     def _stack(self, kind: str, stack: str) -> torch.Tensor:
         if self._last.get(kind, ("",))[0] != stack:

@@ -7,10 +7,12 @@ import torch
 from pydantic import PositiveFloat, PositiveInt, model_validator
 
 from fuseplane import ops
+from fuseplane.backend import Projection
 from fuseplane.compiler.graph import Value
 from fuseplane.models.config import ModelConfig
 from fuseplane.models.rope import RopeParameters, RopeTable, gather_rope_parameters
 from fuseplane.models.scope import Scope
+from fuseplane.models.sharing import Share
 
 
 class DecoderConfig(ModelConfig):
@@ -84,30 +86,40 @@ class WindowedConfig(DecoderConfig):
 
 
 Config = TypeVar("Config", bound=DecoderConfig)
-Block = Callable[[Value, Scope, Config, int], Value]  # takes the layer's index last
+Block = Callable[[Value, Scope, Config, int], Value]  # takes the layer's index last, and gives this rank's addend
 
 
 def decoder(scope: Scope, config: Config, attention: Block[Config], mlp: Block[Config]) -> Value:
     def norm(x: Value, where: Scope, name: str) -> Value:
         return where.rms_norm(x, name, config.rms_norm_eps, round_first=config.norm_rounds_first)
 
-    model = scope / "model"
-    table = model.weight("embed_tokens", config.vocab_size, config.hidden_size, "embedding")
-    hidden = ops.embedding(scope.step.token_ids, table)
+    model, step, vocabulary = scope / "model", scope.step, scope.share(config.vocab_size)
+    table = model.weight("embed_tokens", vocabulary, config.hidden_size, "embedding")
+    hidden = scope.total(ops.embedding(step.token_ids, table, vocabulary.own.start if step.group else None))
     for index, layer in (model / "layers").layers(config.num_hidden_layers):
-        hidden += attention(norm(hidden, layer, "input_layernorm"), layer / "self_attn", config, index)
-        hidden += mlp(norm(hidden, layer, "post_attention_layernorm"), layer / "mlp", config, index)
-    hidden = norm(ops.take_rows(hidden, scope.step.logit_rows), model, "norm")
-    head = (
-        table if config.tie_word_embeddings else scope.weight("lm_head", config.vocab_size, config.hidden_size, "head")
-    )
-    return cast(Value, ops.linear(hidden, head, out_dtype=torch.float32))
+        hidden += scope.total(attention(norm(hidden, layer, "input_layernorm"), layer / "self_attn", config, index))
+        hidden += scope.total(mlp(norm(hidden, layer, "post_attention_layernorm"), layer / "mlp", config, index))
+    if step.group:
+        # Every all-reduce then leads straight to a norm, the last one too.
+        hidden = ops.take_rows(norm(hidden, model, "norm"), step.logit_rows)
+    else:
+        hidden = norm(ops.take_rows(hidden, step.logit_rows), model, "norm")
+    head = table if config.tie_word_embeddings else scope.weight("lm_head", vocabulary, config.hidden_size, "head")
+    return scope.gather(ops.linear(hidden, head, out_dtype=torch.float32), vocabulary)
+
+
+def heads(scope: Scope, config: DecoderConfig) -> tuple[Share, Share]:
+    return scope.share_heads(config.num_attention_heads, config.num_kv_heads, config.head_size, config.hidden_size)
 
 
 def project_qkv(x: Value, scope: Scope, config: DecoderConfig, bias: bool) -> tuple[Value, Value, Value]:
-    q_width, kv_width = config.num_attention_heads * config.head_size, config.num_kv_heads * config.head_size
+    q_width, kv_width = (share * config.head_size for share in heads(scope, config))
     qkv = scope.linear(x, q_proj=q_width, k_proj=kv_width, v_proj=kv_width, bias=bias)
-    return cast(tuple[Value, Value, Value], ops.split(qkv, (q_width, kv_width, kv_width)))
+    return cast(tuple[Value, Value, Value], ops.split(qkv, (len(q_width), len(kv_width), len(kv_width))))
+
+
+def project_out(mixed: Value, scope: Scope, config: DecoderConfig, bias: bool) -> Value:
+    return scope.addend(mixed, heads(scope, config)[0] * config.head_size, "o_proj", config.hidden_size, bias)
 
 
 def rotate(query: Value, key: Value, scope: Scope, config: DecoderConfig) -> tuple[Value, Value]:
@@ -116,5 +128,6 @@ def rotate(query: Value, key: Value, scope: Scope, config: DecoderConfig) -> tup
 
 
 def gated_mlp(x: Value, scope: Scope, width: int, bias: bool = False) -> Value:
-    gate_up = scope.linear(x, gate_proj=width, up_proj=width, bias=bias)
-    return scope.linear(ops.silu_and_mul(gate_up), down_proj=x.width, bias=bias)
+    inner = scope.share(width, Projection(f"{scope.prefix}down_proj", x.width, width))
+    gate_up = scope.linear(x, gate_proj=inner, up_proj=inner, bias=bias)
+    return scope.addend(ops.silu_and_mul(gate_up), inner, "down_proj", x.width, bias)

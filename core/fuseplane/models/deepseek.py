@@ -67,9 +67,10 @@ class DeepseekV3Config(DeepseekV2Config):
 
 def attention(x: Value, scope: Scope, config: DeepseekV2Config, index: int) -> Value:
     """Attention runs on the latents: the keys' expansion moves onto the queries, and the values' after the mixing."""
-    heads, rank, bias = config.num_attention_heads, config.kv_lora_rank, config.attention_bias
+    share, _ = scope.share_heads(config.num_attention_heads, config.num_attention_heads, config.v_head_dim, x.width)
+    heads, rank, bias = len(share), config.kv_lora_rank, config.attention_bias
     plain_size, rope_size = config.qk_nope_head_dim, config.qk_rope_head_dim
-    q_width = heads * (plain_size + rope_size)
+    q_width = share * (plain_size + rope_size)
     if config.q_lora_rank:
         down = scope.linear(x, q_a_proj=config.q_lora_rank, kv_a_proj_with_mqa=rank + rope_size, bias=bias)
         q_latent, latent, key_rope = ops.split(down, (config.q_lora_rank, rank, rope_size))
@@ -79,7 +80,7 @@ def attention(x: Value, scope: Scope, config: DeepseekV2Config, index: int) -> V
         query = scope.linear(x, q_proj=q_width)
     latent = scope.rms_norm(latent, "kv_a_layernorm", _LATENT_EPS)
 
-    expansion = scope.weight("kv_b_proj", heads * (plain_size + config.v_head_dim), rank)
+    expansion = scope.weight("kv_b_proj", share * (plain_size + config.v_head_dim), rank)
     query_plain, query_rope = ops.split_heads(query, (plain_size, rope_size))
     query_latent = ops.head_linear(query_plain, HeadWeight(expansion, heads, 0, plain_size, transposed=True))
     table = RopeTable(config.rope_parameters, rope_size, scope.step.max_context)
@@ -92,7 +93,7 @@ def attention(x: Value, scope: Scope, config: DeepseekV2Config, index: int) -> V
     written = ops.write_kv(key, None, scope.step.cache, layer)
     value_weight = HeadWeight(expansion, heads, plain_size, config.v_head_dim, transposed=False)
     mixed = ops.latent_attention(query, written, scope.step.cache, layer, value_weight)
-    return scope.linear(mixed, o_proj=x.width, bias=bias)
+    return scope.addend(mixed, share * config.v_head_dim, "o_proj", x.width, bias)
 
 
 def mlp(x: Value, scope: Scope, config: DeepseekV2Config, index: int) -> Value:

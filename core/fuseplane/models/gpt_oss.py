@@ -7,7 +7,7 @@ from pydantic import PositiveFloat, PositiveInt
 from fuseplane import ops
 from fuseplane.compiler.graph import Value
 from fuseplane.loading.stacked import Stacking
-from fuseplane.models.decoder import WindowedConfig, decoder, project_qkv, rotate
+from fuseplane.models.decoder import WindowedConfig, decoder, heads, project_out, project_qkv, rotate
 from fuseplane.models.scope import Scope
 
 STACKING = Stacking(inputs_first=True, interleaved=True)
@@ -34,9 +34,9 @@ class GptOssConfig(WindowedConfig):
 def attention(x: Value, scope: Scope, config: GptOssConfig, index: int) -> Value:
     query, key, value = project_qkv(x, scope, config, bias=config.attention_bias)
     query, key = rotate(query, key, scope, config)
-    sinks = scope.parameter("sinks", config.num_attention_heads)
+    sinks = scope.parameter("sinks", heads(scope, config)[0])
     mixed = scope.attention(query, key, value, config.head_size, config.window(index), sinks)
-    return scope.linear(mixed, o_proj=x.width, bias=config.attention_bias)
+    return project_out(mixed, scope, config, bias=config.attention_bias)
 
 
 def mlp(x: Value, scope: Scope, config: GptOssConfig, index: int) -> Value:

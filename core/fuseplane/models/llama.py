@@ -3,7 +3,7 @@
 from pydantic import PositiveInt
 
 from fuseplane.compiler.graph import Value
-from fuseplane.models.decoder import DecoderConfig, decoder, gated_mlp, project_qkv, rotate
+from fuseplane.models.decoder import DecoderConfig, decoder, gated_mlp, project_out, project_qkv, rotate
 from fuseplane.models.scope import Scope
 
 
@@ -24,7 +24,7 @@ def attention(x: Value, scope: Scope, config: LlamaConfig, index: int) -> Value:
     query, key, value = project_qkv(x, scope, config, bias=config.attention_bias)
     query, key = rotate(query, key, scope, config)
     mixed = scope.attention(query, key, value, config.head_size, config.window(index))
-    return scope.linear(mixed, o_proj=x.width, bias=config.attention_bias)
+    return project_out(mixed, scope, config, bias=config.attention_bias)
 
 
 def mlp(x: Value, scope: Scope, config: LlamaConfig, index: int) -> Value:

@@ -3,7 +3,7 @@
 from pydantic import NonNegativeInt, PositiveInt
 
 from fuseplane.compiler.graph import Value
-from fuseplane.models.decoder import WindowedConfig, decoder, gated_mlp, project_qkv, rotate
+from fuseplane.models.decoder import WindowedConfig, decoder, gated_mlp, project_out, project_qkv, rotate
 from fuseplane.models.scope import Scope
 
 
@@ -22,7 +22,8 @@ class Qwen2Config(WindowedConfig):
 def attention(x: Value, scope: Scope, config: Qwen2Config, index: int) -> Value:
     query, key, value = project_qkv(x, scope, config, bias=True)
     query, key = rotate(query, key, scope, config)
-    return scope.linear(scope.attention(query, key, value, config.head_size, config.window(index)), o_proj=x.width)
+    mixed = scope.attention(query, key, value, config.head_size, config.window(index))
+    return project_out(mixed, scope, config, bias=False)
 
 
 def mlp(x: Value, scope: Scope, config: Qwen2Config, index: int) -> Value:

@@ -5,7 +5,7 @@ from pydantic import AliasChoices, Field, NonNegativeInt, PositiveInt
 from fuseplane import ops
 from fuseplane.compiler.graph import Value
 from fuseplane.models import qwen2
-from fuseplane.models.decoder import decoder, project_qkv, rotate
+from fuseplane.models.decoder import decoder, project_out, project_qkv, rotate
 from fuseplane.models.scope import Scope
 
 
@@ -37,7 +37,7 @@ def attention(x: Value, scope: Scope, config: Qwen3Config, index: int) -> Value:
     key = scope.rms_norm(key, "k_norm", config.rms_norm_eps, config.head_size)
     query, key = rotate(query, key, scope, config)
     mixed = scope.attention(query, key, value, config.head_size, config.window(index))
-    return scope.linear(mixed, o_proj=x.width, bias=config.attention_bias)
+    return project_out(mixed, scope, config, bias=config.attention_bias)
 
 
 def sparse_mlp(x: Value, scope: Scope, config: Qwen3MoeConfig, index: int) -> Value:

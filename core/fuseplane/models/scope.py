@@ -1,4 +1,7 @@
-"""How model code names its weights. A weight is declared where it is used, and takes its size from its input."""
+"""How model code names its weights. A weight is declared where it is used, and takes its size from its input.
+
+A width that is a `Share` is divided among the ranks. A projection of such an input gives each rank an addend.
+"""
 
 from __future__ import annotations
 
@@ -6,15 +9,26 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import reduce
 from itertools import count
+from math import lcm
 from typing import cast
 
 import torch
 
 from fuseplane import ops
-from fuseplane.backend import AttentionLayer, CheckpointFormat, LinearWeight, Parameter, Projection, WeightScheme
+from fuseplane.backend import (
+    AttentionLayer,
+    CheckpointFormat,
+    Cut,
+    LinearWeight,
+    Parameter,
+    Placement,
+    Projection,
+    WeightScheme,
+)
 from fuseplane.backend.formats import Role
 from fuseplane.compiler.graph import Recorder, Value
 from fuseplane.errors import CheckpointError
+from fuseplane.models.sharing import Share, SplitError, share_heads, share_width
 
 
 @dataclass(frozen=True)
@@ -29,6 +43,8 @@ class Tracing:
     dtype: torch.dtype
     max_context: int
     checkpoint_format: CheckpointFormat | None
+    placement: Placement
+    group: Value | None  # None on one rank
     attention_indices: Iterator[int] = field(default_factory=count)
 
 
@@ -48,21 +64,52 @@ class Scope:
             yield index, self / str(index)
         self.step.recorder.layer = None
 
-    def parameter(self, name: str, *shape: int, dtype: torch.dtype | None = None) -> Parameter:
-        return Parameter(self.prefix + name, shape, dtype or self.step.dtype)
+    def parameter(self, name: str, size: int | Share, dtype: torch.dtype | None = None) -> Parameter:
+        """A vector."""
+        cut = Cut((size.whole,), size.own) if isinstance(size, Share) and len(size.parts) > 1 else None
+        return Parameter(self.prefix + name, (_own(size),), dtype or self.step.dtype, cut)
 
     def weight(
-        self, name: str, width: int, in_features: int, role: Role = "linear", bias: bool = False
+        self, name: str, width: int | Share, in_features: int, role: Role = "linear", bias: bool = False
     ) -> LinearWeight:
         return self._merged({name: width}, in_features, role, bias)
 
-    def linear(self, x: Value, *, bias: bool = False, **widths: int) -> Value:
+    def share(self, width: int, consumer: Projection | None = None) -> Share:
+        """A width, divided where the quantisation groups of the projection that reads it allow."""
+        placement = self.step.placement
+        what = f"inputs of {consumer.name}" if consumer else "rows"
+        return share_width(width, placement.rank, placement.size, self._unit(consumer) if consumer else 1, what)
+
+    def share_heads(self, num_heads: int, num_kv_heads: int, value_size: int, hidden_size: int) -> tuple[Share, Share]:
+        """The query heads and the KV heads of an attention that ends in `o_proj`."""
+        unit = self._unit(Projection(f"{self.prefix}o_proj", hidden_size, num_heads * value_size))
+        return share_heads(
+            num_heads, num_kv_heads, value_size, self.step.placement.rank, self.step.placement.size, unit
+        )
+
+    def linear(self, x: Value, *, bias: bool = False, **widths: int | Share) -> Value:
         """The projections named by `widths`, side by side. They run as one where their schemes allow it."""
         parts = [self.weight(name, width, x.width, bias=bias) for name, width in widths.items()]
         scheme = parts[0].scheme
-        if all(part.scheme == scheme for part in parts) and not (scheme and scheme.act_order):
-            parts = [replace(parts[0], names=tuple(part.names[0] for part in parts), widths=tuple(widths.values()))]
+        if len(parts) > 1 and all(part.scheme == scheme for part in parts) and not (scheme and scheme.act_order):
+            parts = [self._merged(widths, x.width, "linear", bias)]
         return cast(Value, reduce(ops.concat, [ops.linear(x, part) for part in parts]))
+
+    def addend(self, x: Value, inputs: Share, name: str, width: int, bias: bool = False) -> Value:
+        """This rank's term of a projection whose inputs are divided."""
+        weight = self._merged({name: width}, inputs, "linear", bias)
+        if not (self.step.group and weight.scheme and weight.scheme.act_order):
+            return cast(Value, ops.linear(x, weight))
+        # Act-order scatters each group over every rank's inputs, so the ranks divide the outputs instead.
+        outputs = self.share(width)
+        own = ops.linear(self.gather(x, inputs), self.weight(name, outputs, inputs.whole, bias=bias))
+        return cast(Value, ops.pad(own, width, outputs.own.start))
+
+    def total(self, addend: Value) -> Value:
+        return cast(Value, ops.all_reduce(addend, self.step.group)) if self.step.group else addend
+
+    def gather(self, x: Value, columns: Share) -> Value:
+        return cast(Value, ops.gather_columns(x, self.step.group, columns.widths)) if self.step.group else x
 
     def router(self, x: Value, name: str, num_experts: int, bias: bool = False) -> Value:
         """Float32 logits, from a weight that is never quantised."""
@@ -77,10 +124,11 @@ class Scope:
         bias: bool = False,
         gate: ops.ClampedGate | None = None,
     ) -> Value:
-        """`choice` is the result of `ops.route`."""
+        """This rank's addend. `choice` is the result of `ops.route`."""
         each = self / "experts" / "{}"
-        gate_up = each._merged({"gate_proj": width, "up_proj": width}, x.width, "expert", bias, num_experts)
-        down = each._merged({"down_proj": x.width}, width, "expert", bias, num_experts)
+        inner = self.share(width, Projection(f"{self.prefix}experts.0.down_proj", x.width, width, "expert"))
+        gate_up = each._merged({"gate_proj": inner, "up_proj": inner}, x.width, "expert", bias, num_experts)
+        down = each._merged({"down_proj": x.width}, inner, "expert", bias, num_experts)
         return cast(Value, ops.experts(x, *choice, gate_up, down, gate))
 
     def rms_norm(self, x: Value, name: str, eps: float, size: int | None = None, round_first: bool = True) -> Value:
@@ -123,13 +171,24 @@ class Scope:
         return cast(Value, ops.attention(query, written, self.step.cache, layer, sinks))
 
     def _merged(
-        self, widths: Mapping[str, int], in_features: int, role: Role, bias: bool, num_experts: int = 0
+        self, widths: Mapping[str, int | Share], inputs: int | Share, role: Role, bias: bool, num_experts: int = 0
     ) -> LinearWeight:
         names = tuple(self.prefix + name for name in widths)
-        weight = LinearWeight(
-            names, tuple(widths.values()), in_features, self.step.dtype, bias, role, None, num_experts
+        stored = LinearWeight(
+            names, tuple(map(_whole, widths.values())), _whole(inputs), self.step.dtype, bias, role, None, num_experts
         )
-        return replace(weight, scheme=self._scheme(weight))
+        weight = replace(stored, scheme=self._scheme(stored))
+        if self.step.group is None or not any(isinstance(size, Share) for size in (inputs, *widths.values())):
+            return weight
+        columns = inputs.own if isinstance(inputs, Share) else None
+        cuts = tuple(
+            Cut((_whole(width), stored.in_features), width.own if isinstance(width, Share) else range(width), columns)
+            for width in widths.values()
+        )
+        has_bias = bias and (columns is None or self.step.placement.rank == 0)  # addends count it once
+        return replace(
+            weight, widths=tuple(map(_own, widths.values())), in_features=_own(inputs), has_bias=has_bias, cuts=cuts
+        )
 
     def _scheme(self, weight: LinearWeight) -> WeightScheme | None:
         if self.step.checkpoint_format is None or weight.role == "router":
@@ -141,3 +200,23 @@ class Scope:
         if len(schemes) > 1:
             raise CheckpointError(f"the experts of {self.prefix[:-4]} differ in their schemes; quantise them alike")
         return schemes.pop()
+
+    def _unit(self, consumer: Projection) -> int:
+        """Each rank's inputs of this projection begin at a multiple of this."""
+        scheme = (
+            self.step.checkpoint_format.scheme(consumer) if self.step.checkpoint_format and self.step.group else None
+        )
+        if scheme is None or (scheme.act_order and consumer.role != "expert"):
+            return 1
+        if scheme.act_order:
+            raise SplitError("act-order scatters each quantisation group of an expert over all of its inputs")
+        groups = (scheme.group_size, scheme.activations and scheme.activations.group_size)
+        return lcm(8 // scheme.bits, *(size for size in groups if size))
+
+
+def _whole(size: int | Share) -> int:
+    return size.whole if isinstance(size, Share) else size
+
+
+def _own(size: int | Share) -> int:
+    return len(size) if isinstance(size, Share) else size

@@ -9,9 +9,13 @@ from fuseplane.backend import PackedLinear
 from fuseplane.ops.define import op
 
 
-@op(shape=lambda ids, weight: replace(ids, row_shape=(weight.in_features,), dtype=weight.dtype))
-def embedding(ids: Tensor, weight: PackedLinear) -> Tensor:
-    return weight.rows(ids)
+@op(shape=lambda ids, weight, first_id: replace(ids, row_shape=(weight.in_features,), dtype=weight.dtype))
+def embedding(ids: Tensor, weight: PackedLinear, first_id: int | None = None) -> Tensor:
+    """With `first_id`, the weight is one rank's part of the table, and the other ranks' ids give zeros."""
+    if first_id is None:
+        return weight.rows(ids)
+    own = (ids - first_id).clamp(0, weight.spec.out_features - 1)
+    return weight.rows(own).masked_fill((own != ids - first_id)[:, None], 0)
 
 
 @op(shape=lambda x, weight, out_dtype: replace(x, row_shape=(weight.out_features,), dtype=out_dtype or weight.dtype))
@@ -55,7 +59,7 @@ def concat(x: Tensor, y: Tensor, num_heads: int = 1) -> Tensor:
     return torch.cat([part.unflatten(1, (num_heads, part.shape[1] // num_heads)) for part in (x, y)], dim=-1).flatten(1)
 
 
-@op(shape=lambda x, width: x.with_width(width))
-def pad(x: Tensor, width: int) -> Tensor:
-    """Zeros on the right."""
-    return torch.nn.functional.pad(x, (0, width - x.shape[1]))
+@op(shape=lambda x, width, start: x.with_width(width))
+def pad(x: Tensor, width: int, start: int = 0) -> Tensor:
+    """`start` zeros on the left, and the rest on the right."""
+    return torch.nn.functional.pad(x, (start, width - start - x.shape[1]))

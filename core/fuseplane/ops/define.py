@@ -8,7 +8,7 @@ from collections.abc import Callable
 from functools import cached_property
 from typing import Any, get_args, get_origin, get_type_hints
 
-from fuseplane.backend import KVCache, PackedLinear, Sampling, TensorSpec
+from fuseplane.backend import Group, KVCache, PackedLinear, Sampling, TensorSpec
 
 ShapeRule = Callable[..., TensorSpec | tuple[TensorSpec, ...]]
 
@@ -48,7 +48,7 @@ class Op:
     @cached_property
     def is_plain(self) -> bool:
         """It is arithmetic on tensors alone, so `custom_ops` governs it and a compiler can take it."""
-        opaque = any(hint in (KVCache, PackedLinear, Sampling) for hint in self._hints.values())
+        opaque = any(hint in (Group, KVCache, PackedLinear, Sampling) for hint in self._hints.values())
         return not (opaque or self.is_fused or self.is_view)
 
     @cached_property

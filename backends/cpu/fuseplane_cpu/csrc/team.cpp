@@ -2,13 +2,11 @@
 #include "team.h"
 
 #include <sched.h>
+#include <unistd.h>
 
 #include <vector>
 
 namespace {
-
-// About 20 microseconds. A longer wait means that a thread has lost its core, and may want this one.
-constexpr int kSpinsBeforeYield = 1000;
 
 struct Instruction {
   void (*kernel)(const void* arguments, Worker& worker);
@@ -39,15 +37,18 @@ void work(void* data) {
   }
 }
 
-void relax() {
+}  // namespace
+
+void wait_a_little(long spins) {
+  // After about 20 microseconds, whoever is awaited may have lost its core and want this one. After some tens of
+  // milliseconds, it is not coming soon.
+  constexpr long kSpins = 1000, kYields = 100000;
+  if (spins >= kYields) return (void)usleep(100);
+  if (spins >= kSpins) return (void)sched_yield();
 #if defined(__x86_64__)
   __builtin_ia32_pause();
-#else
-  std::atomic_signal_fence(std::memory_order_seq_cst);
 #endif
 }
-
-}  // namespace
 
 void Worker::barrier() {
   int next = ++phase_;
@@ -57,10 +58,7 @@ void Worker::barrier() {
     team_.phase.store(next, std::memory_order_release);
     return;
   }
-  for (long spins = 0; team_.phase.load(std::memory_order_acquire) != next; spins++) {
-    if (spins < kSpinsBeforeYield) relax();
-    else sched_yield();
-  }
+  for (long spins = 0; team_.phase.load(std::memory_order_acquire) != next; spins++) wait_a_little(spins);
 }
 
 char* Worker::scratch(size_t bytes) {

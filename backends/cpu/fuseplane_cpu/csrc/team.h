@@ -17,6 +17,9 @@ struct Team {
   alignas(128) std::atomic<int> phase{0};
 };
 
+// One turn of a loop that waits for another thread or process, and has made `spins` turns so far.
+void wait_a_little(long spins);
+
 class Worker {
  public:
   Worker(Team& team, int index, int count) : index(index), count(count), team_(team) {}

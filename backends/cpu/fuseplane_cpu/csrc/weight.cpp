@@ -16,6 +16,7 @@ struct EmbeddingArguments {
   const int32_t* ids;
   Matrix out;
   Weight weight;
+  int64_t first_id;  // ids outside the table are another rank's, and give zeros
 };
 
 // Calls copy(place in the row, place in the panel's column, bytes), in whole packs where it can.
@@ -47,8 +48,10 @@ EXPORT void embedding(const EmbeddingArguments& a, Worker& worker) {
     using F = decltype(format);
     auto* spare = reinterpret_cast<Stored<F>*>(worker.scratch(a.weight.depth<F>() * kPanel * sizeof(Stored<F>)));
     worker.for_each(*a.num_rows, [&](long row) {
-      const Stored<F>* from = dense_panel<F>(a.weight, a.ids[row] / kPanel, spare) + a.ids[row] % kPanel * F::kPack;
+      const long id = a.ids[row] - a.first_id;
       Stored<F>* to = a.out.row<F>(row);
+      if (id < 0 || id >= a.weight.out_features) return (void)std::fill_n(to, a.weight.in_features, 0);
+      const Stored<F>* from = dense_panel<F>(a.weight, id / kPanel, spare) + id % kPanel * F::kPack;
       along_column<F>(a.weight.in_features, [=](long k, long place, size_t bytes) { std::memcpy(to + k, from + place, bytes); });
     });
   });

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import fx
 
-from fuseplane.backend import LOGIT_ROWS, TOKENS, LinearWeight
+from fuseplane.backend import LinearWeight, row_counts
 from fuseplane.compiler.graph import arguments, op_nodes, output_specs
 from fuseplane.compiler.plan import Plan, RangePlan, make_plan
 from fuseplane.compiler.selection import REFERENCE, Choice
@@ -85,7 +85,11 @@ def _kernels(plan: Plan) -> list[dict[str, Any]]:
 def _totals(plan: Plan, part: RangePlan) -> dict[str, Any]:
     """Of the range's longest step. An op is one launch; what Inductor then merges is not counted."""
     assert plan.unfused is not None
-    counts = {TOKENS: part.tokens[1], LOGIT_ROWS: min(part.tokens[1], plan.cache.max_seqs, max_logit_rows(plan.cache))}
+    counts = row_counts(
+        part.tokens[1],
+        min(part.tokens[1], plan.cache.max_seqs, max_logit_rows(plan.cache)),
+        plan.settings.tensor_parallel_size,
+    )
     calls = {
         when: [node for node, op in op_nodes(graph) if not op.is_view]
         for when, graph in (("before", plan.unfused), ("after", part.graph))

@@ -1,0 +1,82 @@
+"""The cells and kernels of the fusions that act on collectives."""
+
+from collections.abc import Mapping
+
+from fuseplane.backend import Default, Device, Setup, Site
+from fuseplane_gpu.declare import (
+    PASSES,
+    Declarations,
+    cells,
+    kernel,
+    needs,
+    norms_alike,
+    quantises,
+    sixteen_bit,
+    whole_row,
+)
+
+_SP_MIN_HIDDEN_SIZE = 8192
+_SP_MIN_BYTES = 8 << 20  # of each rank's share of the residual
+
+
+def all_reduce_fusion(
+    into: Declarations, device: Device, library: str, variants: tuple[str, ...], limits_mib: Mapping[int, float]
+) -> None:
+    """`limits_mib` has the largest tensor that gains, for each number of ranks that the library takes."""
+    name = f"{library}_all_reduce_rms_norm"
+
+    def ranks(site: Site) -> str | None:
+        placement = site.device.placement
+        if placement.size not in limits_mib:
+            return f"it takes {', '.join(map(str, limits_mib))} ranks, not {placement.size}"
+        return None if placement.is_one_host else "the ranks are on several hosts"
+
+    def is_wanted(setup: Setup) -> bool:
+        return setup.settings.tensor_parallel_size > 1 and library in device.libraries
+
+    checks = (needs(device, library), ranks, sixteen_bit, norms_alike, whole_row)
+    into.kernels.append(kernel(name, "all_reduce_rms_norm", *checks))
+    if variants:
+        into.kernels.append(kernel(name, "all_reduce_rms_norm_quant", *checks, quantises(*variants)))
+    into.cells += cells("fuse_allreduce_rms", dict.fromkeys(("16", *variants), name))
+    into.defaults += [
+        Default(
+            PASSES + "fuse_allreduce_rms", True, f"there are several ranks and {library} is installed", 2, is_wanted
+        ),
+        Default(
+            PASSES + "fi_allreduce_fusion_max_size_mb",
+            lambda setup: limits_mib.get(setup.settings.tensor_parallel_size),
+            "the largest that gains on this card, with this many ranks",
+        ),
+    ]
+
+
+def sequence_parallelism(into: Declarations, fp8: bool) -> None:
+    variants = ("16", "fp8_static") if fp8 else ("16",)
+    into.cells += cells("enable_sp", dict.fromkeys(variants, "torch.distributed"))
+    into.cells += cells("fuse_gemm_comms", dict.fromkeys(variants, "symm_mem"))
+    into.kernels += [
+        kernel("symm_mem", op, _unquantised, sixteen_bit) for op in ("linear_reduce_scatter", "all_gather_linear")
+    ]
+    if fp8:
+        scaled = ("quantized_linear_reduce_scatter", "all_gather_quantized_linear")
+        into.kernels += [kernel("symm_mem", op, quantises("fp8_static"), _scaled_by_row) for op in scaled]
+
+
+def automatic_threshold() -> Default:
+    def tokens(setup: Setup) -> int:
+        return _SP_MIN_BYTES * setup.settings.tensor_parallel_size // ((setup.hidden_size or 1) * setup.dtype.itemsize)
+
+    def is_large(setup: Setup) -> bool:
+        return setup.settings.tensor_parallel_size > 1 and (setup.hidden_size or 0) >= _SP_MIN_HIDDEN_SIZE
+
+    return Default(PASSES + "sp_min_token_num", tokens, "from there each rank has 8 MiB of the residual", when=is_large)
+
+
+def _unquantised(site: Site) -> str | None:
+    scheme = site.args["weight"].scheme
+    return scheme and f"it multiplies plain matrices, and {site.linear_kernel} keeps {scheme} packed"
+
+
+def _scaled_by_row(site: Site) -> str | None:
+    return "its product takes no scales by group" if site.args["weight"].scheme.group_size else None

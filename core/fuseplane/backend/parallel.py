@@ -1,0 +1,81 @@
+"""Tensor parallelism: where a rank is, which part of a weight it holds, and how it reaches the other ranks."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+if TYPE_CHECKING:
+    import torch
+
+
+@dataclass(frozen=True)
+class Placement:
+    rank: int = 0
+    size: int = 1
+    local_rank: int = 0  # among the ranks on its host
+    local_size: int = 1
+
+    @property
+    def is_one_host(self) -> bool:
+        return self.local_size == self.size
+
+
+@dataclass(frozen=True)
+class Communicator:
+    backend: str = "gloo"  # torch.distributed's name for it
+    resource: str = "CPU"  # Ray's name for what one rank occupies
+
+
+@dataclass(frozen=True)
+class Cut:
+    """The part of a stored tensor that one rank holds."""
+
+    whole: tuple[int, ...]
+    rows: range
+    columns: range | None = None
+
+    def of(self, whole: Any) -> torch.Tensor:
+        """A copy, so that the whole can be freed."""
+        part = whole[self.rows.start : self.rows.stop]
+        return (part[:, self.columns.start : self.columns.stop] if self.columns else part).clone().contiguous()
+
+
+Pending: TypeAlias = Callable[[], "torch.Tensor"]  # waits for a collective, and gives its result
+
+
+class Group(ABC):
+    """The ranks of one engine. All make the same calls in the same order, and no call changes its argument."""
+
+    def __init__(self, placement: Placement) -> None:
+        self.rank = placement.rank
+        self.size = placement.size
+        self.num_tokens = 0  # in the step that is running
+        # Each tells how many collectives this rank has entered. When a step stalls, the rank that lags is at fault,
+        # so a backend with collectives of its own adds a counter.
+        self.counters: list[Callable[[], int]] = []
+
+    @abstractmethod
+    def all_reduce(self, x: torch.Tensor) -> torch.Tensor: ...
+
+    @abstractmethod
+    def all_gather(self, x: torch.Tensor) -> torch.Tensor:
+        """[size, *x.shape]."""
+
+    @abstractmethod
+    def reduce_scatter(self, x: torch.Tensor) -> torch.Tensor:
+        """This rank's entry of the sum of [size, ...]."""
+
+    @abstractmethod
+    def start_reduce(self, x: torch.Tensor, target: int) -> Pending:
+        """Only the target's result is the sum."""
+
+    @abstractmethod
+    def start_broadcast(self, x: torch.Tensor, source: int) -> Pending:
+        """On the other ranks, `x` gives only the shape and type."""
+
+    @abstractmethod
+    def share(self, value: Any) -> Any:
+        """Rank 0's value, for setting up."""

@@ -1,0 +1,82 @@
+"""The runner of an engine with several ranks."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from fuseplane.backend import Communicator, Device, Placement
+from fuseplane.config import EngineSettings
+from fuseplane.distributed.group import LOOPBACK
+from fuseplane.distributed.launch import LocalLaunch
+from fuseplane.distributed.ray_launch import RayLaunch
+from fuseplane.distributed.workers import Workers
+from fuseplane.engine.memory import MemoryPlan
+from fuseplane.engine.sampler import SequenceSampler
+from fuseplane.engine.scheduler import Batch
+from fuseplane.engine.staging import step_data
+from fuseplane.errors import PlatformError
+from fuseplane.plugins import Plugins
+
+
+class ParallelRunner:
+    def __init__(self, settings: EngineSettings, plugins: Plugins, device: Device) -> None:
+        """`settings` are as the user gave them: each rank works out the rest for its own device."""
+        self._settings = settings
+        self._ranks = range(settings.tensor_parallel_size)
+        named = None if settings.emulate else plugins.first("fuseplane_communicator", device)
+        communicator = named or Communicator()
+        launch = RayLaunch() if settings.distributed_executor_backend == "ray" else LocalLaunch()
+        self.workers = Workers(launch, len(self._ranks), communicator.resource)
+        try:
+            self.placements = self._place(plugins)
+            host = LOOPBACK if self.placements[0].is_one_host else launch.outside_address()
+            self.rendezvous = host, self.workers.call("listen", {0: (host,)})[0]
+            plans: list[MemoryPlan] = self.workers.call(
+                "prepare", {one.rank: (settings, device.platform, one) for one in self.placements}
+            )
+            # A block is one number on every rank, so the rank with the least room decides.
+            tightest = min(plans, key=lambda plan: plan.num_blocks)
+            self.memory = replace(tightest, num_swap_blocks=min(plan.num_swap_blocks for plan in plans))
+            self.lowering = self._call_all("load", self.rendezvous, communicator, self.memory)[0]
+        except BaseException:
+            self.close()
+            raise
+
+    def run(self, batch: Batch, samplers: Sequence[SequenceSampler]) -> tuple[list[int], "RemoteLogits"]:
+        data, timeout = step_data(batch, samplers, self._settings.block_size), self._settings.worker_timeout
+        return self._call_all("step", data, timeout=timeout)[0], RemoteLogits(self.workers, timeout)
+
+    def check_health(self) -> None:
+        self.workers.check()
+
+    def close(self) -> None:
+        self.workers.close()
+
+    def _call_all(self, method: str, *args: Any, timeout: float | None = None) -> list[Any]:
+        return self.workers.call(method, dict.fromkeys(self._ranks, args), timeout)
+
+    def _place(self, plugins: Plugins) -> list[Placement]:
+        hosts, ours = [], plugins.fingerprint()
+        for rank, (host, theirs) in enumerate(self._call_all("introduce")):
+            for name in sorted(ours.keys() | theirs.keys()):
+                if ours.get(name) != theirs.get(name):
+                    raise PlatformError(
+                        f"rank {rank} differs in the backend {name}; install the same version on every host"
+                    )
+            hosts.append(host)
+        return [
+            Placement(rank, len(hosts), hosts[:rank].count(host), hosts.count(host)) for rank, host in enumerate(hosts)
+        ]
+
+
+class RemoteLogits:
+    """The last step's logits, which stay on rank 0 until some rows are wanted."""
+
+    def __init__(self, workers: Workers, timeout: float) -> None:
+        self._workers = workers
+        self._timeout = timeout
+
+    def __getitem__(self, rows: int | list[int]) -> torch.Tensor:
+        return torch.from_numpy(self._workers.call("logits", {0: (rows,)}, self._timeout)[0])

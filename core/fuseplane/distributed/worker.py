@@ -1,0 +1,113 @@
+"""A rank's process. It answers the engine's calls in order, and exits when the engine's end of the line closes."""
+
+import os
+import socket
+import sys
+import threading
+import time
+import traceback
+from contextlib import suppress
+from dataclasses import replace
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any, NoReturn
+
+import torch
+
+from fuseplane.backend import Communicator, Placement
+from fuseplane.compiler.lower import LoweringReport
+from fuseplane.config import EngineSettings
+from fuseplane.distributed.group import TorchGroup
+from fuseplane.engine.memory import MemoryPlan
+from fuseplane.engine.rank import Rank
+from fuseplane.engine.staging import StepData
+from fuseplane.errors import FuseplaneError
+from fuseplane.loading.description import describe_model
+from fuseplane.plugins import Plugins
+
+BEAT_SECONDS = 0.25
+# The first item of each message to the engine.
+DONE, BEAT, REFUSED, FAILED = "done", "beat", "refused", "failed"
+
+
+def host_identity() -> str:
+    """Equal for two processes that share a loopback interface and can see each other."""
+    marks = [socket.gethostname()]
+    with suppress(OSError):
+        marks += [Path("/proc/sys/kernel/random/boot_id").read_text().strip()]
+        marks += [str(Path(f"/proc/self/ns/{kind}").readlink()) for kind in ("net", "pid")]
+    return " ".join(marks)
+
+
+class Worker:
+    """Its methods are the calls that the engine makes, in this order."""
+
+    def __init__(self) -> None:
+        self.group: TorchGroup | None = None
+        self._listener: socket.socket | None = None
+
+    def introduce(self) -> tuple[str, dict[str, str]]:
+        self._plugins = Plugins()
+        return host_identity(), self._plugins.fingerprint()
+
+    def listen(self, host: str) -> int:
+        self._listener = socket.create_server((host, 0))
+        return int(self._listener.getsockname()[1])
+
+    def prepare(self, settings: EngineSettings, platform: str, placement: Placement) -> MemoryPlan:
+        device = self._plugins.choose_device(platform, settings.additional_config, settings.without, settings.emulate)
+        if settings.emulate:
+            torch.set_num_threads(max(1, torch.get_num_threads() // placement.local_size))
+        self._rank = Rank(settings, describe_model(settings), self._plugins, replace(device, placement=placement))
+        return self._rank.plan_memory()
+
+    def load(self, address: tuple[str, int], communicator: Communicator, memory: MemoryPlan) -> LoweringReport:
+        self._rank.runtime.activate()
+        self.group = TorchGroup(self._rank.runtime.device.placement, communicator.backend, address, self._listener)
+        self._runner = self._rank.load(memory, self._rank.open_weights(), self.group)
+        return self._rank.lowering.report
+
+    def step(self, data: StepData) -> list[int]:
+        tokens, self._logits = self._runner.execute(data)
+        return tokens
+
+    def logits(self, rows: Any) -> Any:
+        return self._logits[rows].cpu().numpy()
+
+
+def serve(connection: Connection) -> NoReturn:
+    worker, lock, busy = Worker(), threading.Lock(), threading.Event()
+
+    def send(*message: Any) -> None:
+        try:
+            with lock:
+                connection.send(message)
+        except OSError:
+            os._exit(1)
+
+    def beat() -> None:
+        """Also ends a worker that waits in a collective after the engine's process has gone."""
+        while True:
+            time.sleep(BEAT_SECONDS)
+            if busy.is_set():
+                send(BEAT, sum(count() for count in worker.group.counters) if worker.group else 0)
+
+    threading.Thread(target=beat, daemon=True).start()
+    while True:
+        try:
+            method, args = connection.recv()
+        except (EOFError, OSError):
+            os._exit(0)
+        busy.set()
+        try:
+            reply = DONE, getattr(worker, method)(*args)
+        except FuseplaneError as error:
+            reply = REFUSED, error
+        except Exception:
+            reply = FAILED, traceback.format_exc()
+        busy.clear()
+        send(*reply)
+
+
+if __name__ == "__main__":
+    serve(Connection(int(sys.argv[1])))

@@ -1,0 +1,82 @@
+"""One device's part of an engine: its plan, its weights, its cache, and a runner on them."""
+
+from dataclasses import replace
+
+from fuseplane.backend import (
+    Capture,
+    CUDAGraphMode,
+    Device,
+    Group,
+    LinearKernel,
+    LinearWeight,
+    Program,
+    Replay,
+    Runtime,
+)
+from fuseplane.compiler.bind import bind
+from fuseplane.compiler.lower import Lowering
+from fuseplane.compiler.plan import make_plan
+from fuseplane.config import EngineSettings
+from fuseplane.engine.memory import MemoryPlan, plan_memory
+from fuseplane.engine.runner import Runner
+from fuseplane.engine.staging import Staging
+from fuseplane.loading.description import ModelDescription
+from fuseplane.loading.sources import Source
+from fuseplane.loading.weights import load_weights, stored_weights
+from fuseplane.plugins import Plugins
+from fuseplane.reference.attention import REFERENCE_ATTENTION
+from fuseplane.reference.emulation import emulated_linear, host_device
+
+
+class Rank:
+    """Making one only plans. Nothing touches the device until `load`."""
+
+    def __init__(self, given: EngineSettings, model: ModelDescription, plugins: Plugins, device: Device) -> None:
+        self._model = model
+        self._plugins = plugins
+        self.plan = plan = make_plan(model, given, plugins, device)
+        self.lowering = Lowering(plan, plugins)
+        self._device = host_device(device, plugins) if given.emulate else device
+        if self._device.uses_host_memory:
+            self._device = replace(self._device, memory_bytes=self._device.memory_bytes // device.placement.local_size)
+        attention = REFERENCE_ATTENTION if given.emulate else plan.selector.attention.chosen
+        own = None if given.emulate else plugins.first("fuseplane_runtime", self._device)
+        self.runtime: Runtime = own or Runtime(self._device)
+        self._cache = attention.load(plan.cache, self.runtime)
+
+    def plan_memory(self) -> MemoryPlan:
+        return plan_memory(self.plan, self._cache, self._device, self._model.config.vocab_size)
+
+    def open_weights(self) -> Source:
+        """Checks every tensor's name and shape."""
+        source = self._model.open_weights(self.plan.settings.load_format)
+        for weight in stored_weights(self.plan.weights):
+            source.check(weight)
+        return source
+
+    def load(self, memory: MemoryPlan, source: Source, group: Group | None = None) -> Runner:
+        plan, cache, runtime = self.plan, self._cache, self.runtime
+        if plan.cache.fp8:
+            cache.scales = [source.cache_scales(layer.module) for layer in plan.cache.layers]
+        runtime.activate()
+        weights = load_weights(plan.weights, source, self._linear_kernel, runtime)
+        cache.allocate(memory.num_blocks, memory.num_swap_blocks)
+        staging = Staging(plan.cache, self._model.config.vocab_size, self._device)
+        replays = {
+            part.tokens[1]: self._replay(bind(plan, part, weights, cache, staging.step, runtime, group))
+            for part in plan.ranges
+        }
+        return Runner(runtime, cache, staging, replays, group)
+
+    def _linear_kernel(self, weight: LinearWeight) -> LinearKernel:
+        kernel = self.plan.selector.linear(weight).chosen
+        return emulated_linear(kernel) if self.plan.settings.emulate else kernel
+
+    def _replay(self, program: Program) -> Replay:
+        if self.plan.settings.emulate:
+            return program.run_eagerly
+        program = self.lowering.lower(program)
+        if program.capture_mode == CUDAGraphMode.NONE:
+            return program.run_eagerly
+        capture: Capture = self._plugins.first("fuseplane_capture", self._device)
+        return capture(program, self.runtime)
