@@ -9,9 +9,8 @@ import pytest
 import torch
 
 from fuseplane.compiler.graph import op_nodes
-from support.plans import NUM_LAYERS, emulated, passes, report_of, sites_of, write_config
+from support.plans import COLLECTIVE_CELLS, NUM_LAYERS, PLATFORMS, emulated, passes, report_of, sites_of, write_config
 
-PLATFORMS = ("cuda_sm100", "cuda_sm90", "cuda_sm89", "cuda_sm80", "rocm_gfx942", "rocm_gfx950")
 S, T, G, N, H = "fp8_static", "fp8_token", "fp8_group", "nvfp4", "16"
 # By flag and prefix: the family that has the sites, their number in a layer, and SM100, SM90, SM89, SM80 and ROCm.
 ROWS = {
@@ -83,7 +82,8 @@ def test_a_dash_fuses_nothing_and_says_why(flag, prefix, variant, platform, tmp_
 def test_the_command_lists_exactly_these_cells_as_planned(command):
     entries = json.loads(command("matrix", "--json").out)
     found = [(one["fusion"], one["variant"], one["platform"]) for one in entries if one["platform"] in PLATFORMS]
-    assert sorted(found) == sorted((flag, prefix + variant, platform) for flag, prefix, variant, platform in CELLS)
+    on_one_device = [(flag, prefix + variant, platform) for flag, prefix, variant, platform in CELLS]
+    assert sorted(found) == sorted(on_one_device + COLLECTIVE_CELLS)
     assert all(one["kernel"] and one["evidence"] == "planned" for one in entries)
     assert {one["platform"] for one in json.loads(command("matrix", "--json", "--platform", "rocm").out)} == {
         "rocm_gfx942",

@@ -9,6 +9,19 @@ from support.logits import engine_logits, random_ids
 from support.tokenizer import VOCAB_SIZE
 
 NUM_LAYERS = 2
+PLATFORMS = ("cuda_sm100", "cuda_sm90", "cuda_sm89", "cuda_sm80", "rocm_gfx942", "rocm_gfx950")
+_BOTH = ("16", "fp8_static")
+# The support matrix's rows for the fusions that act on collectives, with a column for each of those platforms.
+COLLECTIVE_CELLS = [
+    (flag, variant, platform)
+    for flag, columns in {
+        "fuse_allreduce_rms": ((*_BOTH, "nvfp4"), _BOTH, (), (), ("16",), ("16",)),
+        "enable_sp": (_BOTH, _BOTH, ("16",), ("16",), (), ()),
+        "fuse_gemm_comms": (_BOTH, _BOTH, ("16",), ("16",), (), ()),
+    }.items()
+    for platform, variants in zip(PLATFORMS, columns, strict=True)
+    for variant in variants
+]
 _SIZES = {
     "dtype": "bfloat16",
     "vocab_size": VOCAB_SIZE,

@@ -1,0 +1,33 @@
+"""Workers are real processes. To spare each the import of torch, most tests fork them from a server that has it."""
+
+import multiprocessing
+
+import pytest
+
+from fuseplane.distributed import runner
+from fuseplane.distributed.launch import Launch
+from fuseplane.distributed.worker import serve
+
+
+class ForkedLaunch(Launch):
+    def start(self, size, resource):
+        context = multiprocessing.get_context("forkserver")
+        context.set_forkserver_preload(["fuseplane.distributed.worker", "fuseplane_cpu.linear"])
+        self.processes = []
+        for _ in range(size):
+            ours, theirs = context.Pipe()
+            self.processes.append(process := context.Process(target=serve, args=(theirs,), daemon=True))
+            process.start()
+            theirs.close()
+            self.connections.append(ours)
+            self.pids.append(process.pid)
+
+    def stop(self):
+        for process in self.processes:
+            process.kill()
+            process.join()
+
+
+@pytest.fixture
+def forked_workers(monkeypatch):
+    monkeypatch.setattr(runner, "LocalLaunch", ForkedLaunch)
