@@ -6,7 +6,7 @@ import resource
 import subprocess
 import sys
 
-from race import MAX_LEN, MAX_SEQS, WORKLOADS, make_requests
+from race import MAX_LEN, MAX_SEQS, WORKLOADS, tokens_per_second
 
 MIB = 1 << 20
 
@@ -17,11 +17,10 @@ def peak_bytes(who: int = resource.RUSAGE_SELF) -> int:
 
 def measure(model: str, workload: str) -> dict[str, int]:
     """In a process of its own, since a peak never falls."""
-    from fuseplane import LLM, SamplingParams
+    from fuseplane import LLM
 
-    llm, requests = LLM(model, max_model_len=MAX_LEN, max_num_seqs=MAX_SEQS), make_requests(workload, 0)
-    params = [SamplingParams(temperature=0, max_tokens=count, ignore_eos=True) for _, count in requests]
-    llm.generate([{"prompt_token_ids": ids} for ids, _ in requests], params, use_tqdm=False)
+    llm = LLM(model, max_model_len=MAX_LEN, max_num_seqs=MAX_SEQS)
+    tokens_per_second(llm, workload, 0)
     memory, touched_blocks = llm.engine.memory, len(llm.engine.scheduler.blocks.pool.references)
     cache_bytes = touched_blocks * memory.bytes_per_block
     return {"weights": memory.weight_bytes, "cache": cache_bytes, "peak": peak_bytes()}

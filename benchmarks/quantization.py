@@ -11,11 +11,10 @@ import math
 import re
 import subprocess
 import tempfile
-import time
 from pathlib import Path
 from pydoc_data.topics import topics
 
-from race import MAX_LEN, MAX_SEQS, counted_tokens, make_requests
+from race import MAX_LEN, MAX_SEQS, tokens_per_second
 
 from fuseplane import LLM, SamplingParams
 from fuseplane.backend import QuantScheme, WeightScheme
@@ -46,14 +45,6 @@ def perplexity(llm: LLM, text: str, num_windows: int) -> float:
         pairs = list(zip(window, output.prompt_logprobs or (), strict=True))[WINDOW // 2 + 1 :]
         scores += [logprobs[token].logprob for token, logprobs in pairs if logprobs]
     return math.exp(-sum(scores) / len(scores))
-
-
-def speed(llm: LLM, workload: str, seed: int) -> float:
-    requests = make_requests(workload, seed)
-    params = [SamplingParams(temperature=0, max_tokens=count, ignore_eos=True) for _, count in requests]
-    begin = time.perf_counter()
-    llm.generate([{"prompt_token_ids": ids} for ids, _ in requests], params, use_tqdm=False)
-    return counted_tokens(workload, requests) / (time.perf_counter() - begin)
 
 
 def peer_perplexity(program: str, gguf: Path, text: str, num_windows: int) -> float:
@@ -99,7 +90,7 @@ def main() -> None:
     for seed in range(args.rounds):
         for workload in WORKLOADS:
             for name, llm in llms.items():
-                speeds[name, workload].append(speed(llm, workload, seed))
+                speeds[name, workload].append(tokens_per_second(llm, workload, seed))
 
     print(
         f"{'':20}{'MiB':>6}{'perplexity':>12}{'rise':>9}" + "".join(f"{name:>9}" for name in WORKLOADS if args.rounds)

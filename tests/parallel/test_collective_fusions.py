@@ -1,6 +1,5 @@
 """The cells of the three fusions that act on collectives, each on two real processes."""
 
-
 import pytest
 import torch
 
