@@ -1,7 +1,7 @@
 """Each optimisation level on the CPU, each of the CPU's fusions on against off, and the cost of `explain`.
 
 Starts are timed in fresh processes, from launch to the first token: cold with an empty compile cache, then warm with
-the cache that this left. Speeds are medians of rounds in which the engines take turns, so that drift hits all alike.
+the cache that this left. The engines take turns step by step, so that the machine's noise hits all alike.
 -O2 and -O3 are the same preset, so the gap between them shows the noise.
 """
 
@@ -21,10 +21,12 @@ from typing import Any
 
 from fuseplane import LLM, SamplingParams
 from fuseplane.cli.matrix import support_matrix
+from fuseplane.compiler.explain.report import explain
+from fuseplane.config import EngineSettings
 
 LEVELS = range(4)
-# Sequences, tokens in each prompt, and tokens generated for each. Prefill counts the prompts' tokens.
-WORKLOADS = {"decode x1": (1, 8, 64), "decode x16": (16, 8, 32), "prefill": (2, 256, 1)}
+# Sequences, tokens in each prompt, and tokens generated for each. Only the steps that the name says are timed.
+WORKLOADS = {"decode x1": (1, 8, 64), "decode x16": (16, 8, 32), "prefill": (1, 128, 1)}
 DEEPSEEK_V3 = {
     "architectures": ["DeepseekV3ForCausalLM"],
     "dtype": "bfloat16",
@@ -43,7 +45,14 @@ DEEPSEEK_V3 = {
     "quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]},
 }
 Settings = dict[str, Any]
-Speeds = dict[str, list[float]]  # tokens per second in each round, by workload
+Steps = dict[str, list[float]]  # the seconds of each step, by workload
+_QWEN3 = {"hf_overrides": {"architectures": ["Qwen3ForCausalLM"], "head_dim": None}, "load_format": "dummy"}
+# What a fusion needs besides, to have sites: other settings, and the flags that would take its sites.
+NEEDS: dict[str, tuple[Settings, tuple[str, ...]]] = {
+    "fuse_qk_norm_rope_kvcache": (_QWEN3, ()),
+    "enable_qk_norm_rope_fusion": (_QWEN3, ("fuse_qk_norm_rope_kvcache", "fuse_rope_kvcache")),
+    "fuse_allreduce_rms": ({"tensor_parallel_size": 2}, ()),
+}
 
 
 def run_process(arguments: Sequence[str], cache: str) -> tuple[float, float]:
@@ -70,24 +79,28 @@ def starts(settings: Settings, rounds: int) -> list[float]:
     return [statistics.median(column) for column in zip(*pairs, strict=True)]
 
 
-def speed(llm: LLM, workload: str) -> float:
+def race(engines: Sequence[LLM], rounds: int) -> list[Steps]:
+    """Who goes first changes from step to step."""
+    steps: list[Steps] = [{workload: [] for workload in WORKLOADS} for _ in engines]
+    rng, vocabulary = random.Random(0), range(engines[0].engine.model.config.vocab_size)
+    for workload, (count, prompt_len, output_len) in WORKLOADS.items():
+        params = SamplingParams(temperature=0, max_tokens=output_len, ignore_eos=True)
+        for _ in range(rounds * (1 if output_len > 1 else 8)):
+            for prompt in [rng.choices(vocabulary, k=prompt_len) for _ in range(count)]:
+                for llm in engines:
+                    llm.engine.add(llm.engine.intake.make_request({"prompt_token_ids": prompt}, params))
+            for step in range(output_len):
+                for index in rng.sample(range(len(engines)), len(engines)):
+                    begin = time.perf_counter()
+                    engines[index].engine.step()
+                    if step or output_len == 1:
+                        steps[index][workload].append(time.perf_counter() - begin)
+    return steps
+
+
+def speed(workload: str, seconds: list[float]) -> float:
     count, prompt_len, output_len = WORKLOADS[workload]
-    rng, vocabulary = random.Random(0), range(llm.engine.model.config.vocab_size)
-    prompts: list[Any] = [{"prompt_token_ids": rng.choices(vocabulary, k=prompt_len)} for _ in range(count)]
-    begin = time.perf_counter()
-    llm.generate(prompts, SamplingParams(temperature=0, max_tokens=output_len, ignore_eos=True), use_tqdm=False)
-    return count * (output_len if output_len > 1 else prompt_len) / (time.perf_counter() - begin)
-
-
-def race(engines: Sequence[LLM], rounds: int) -> list[Speeds]:
-    """The first round warms up, and is dropped. Who goes first changes from round to round."""
-    speeds: list[Speeds] = [{workload: [] for workload in WORKLOADS} for _ in engines]
-    for turn in range(rounds + 1):
-        for workload in WORKLOADS:
-            for place in range(len(engines)):
-                index = (place + turn) % len(engines)
-                speeds[index][workload].append(speed(engines[index], workload))
-    return [{workload: values[1:] for workload, values in one.items()} for one in speeds]
+    return count * (1 if output_len > 1 else prompt_len) / statistics.median(seconds)
 
 
 def measure_levels(base: Settings, rounds: int, start_rounds: int) -> list[dict[str, Any]]:
@@ -97,21 +110,22 @@ def measure_levels(base: Settings, rounds: int, start_rounds: int) -> list[dict[
         speeds = race([stack.enter_context(LLM(**settings)) for settings in each], rounds)
     return [
         {"level": f"-O{level}", "cold start, s": cold, "warm start, s": warm}
-        | {f"{workload}, tokens/s": statistics.median(values) for workload, values in found.items()}
+        | {f"{workload}, tokens/s": speed(workload, values) for workload, values in found.items()}
         for level, (cold, warm), found in zip(LEVELS, seconds, speeds, strict=True)
     ]
 
 
-def with_fusion(base: Settings, flag: str, is_on: bool) -> Settings:
-    return base | {"compilation_config": {"pass_config": {flag: is_on}}}
+def with_fusion(base: Settings, flag: str, is_on: bool | None) -> Settings:
+    settings, rivals = NEEDS.get(flag, ({}, ()))
+    own = {} if is_on is None else {flag: is_on}
+    return base | settings | {"compilation_config": {"pass_config": dict.fromkeys(rivals, False) | own}}
 
 
 def measure_fusions(base: Settings, rounds: int) -> list[dict[str, Any]]:
-    """At -O2, with the other fusions as that level has them. A figure is the median of each round's on / off."""
+    """At -O2, with the other fusions as that level has them. A figure is the median of each step's speed, on / off."""
     rows = []
-    with LLM(**base) as llm:
-        defaults = llm.engine.settings.compilation_config.pass_config
     for flag in dict.fromkeys(entry.fusion for entry in support_matrix("cpu")[1]):
+        defaults = explain(EngineSettings(**with_fusion(base, flag, None)))[1].settings.compilation_config.pass_config
         on, off = (with_fusion(base, flag, value) for value in (True, False))
         with LLM(**on) as fused, LLM(**off) as unfused:
             sites = sum(site.fusion == flag and site.outcome == "fused" for site in fused.engine.plan.ranges[0].sites)
@@ -122,7 +136,7 @@ def measure_fusions(base: Settings, rounds: int) -> list[dict[str, Any]]:
             }
             speeds = race([fused, unfused], rounds) if sites else []
         for workload in WORKLOADS:
-            ratios = [a / b for a, b in zip(*(one[workload] for one in speeds), strict=True)]
+            ratios = [b / a for a, b in zip(*(one[workload] for one in speeds), strict=True)]
             row[f"{workload}, on/off"] = statistics.median(ratios) if ratios else "-"
         rows.append(row)
     return rows
@@ -137,7 +151,7 @@ def measure_explain() -> list[dict[str, Any]]:
 
 def print_table(rows: Sequence[Mapping[str, Any]]) -> None:
     def text(value: Any) -> str:
-        return f"{value:.{2 if value < 10 else 0}f}" if isinstance(value, float) else str(value)
+        return f"{value:.{3 if value < 2 else 1 if value < 10 else 0}f}" if isinstance(value, float) else str(value)
 
     lines = [list(rows[0]), ["---"] * len(rows[0]), *([text(value) for value in row.values()] for row in rows)]
     print("\n".join(f"| {' | '.join(line)} |" for line in lines), end="\n\n", flush=True)
@@ -148,7 +162,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
-    parser.add_argument("--rounds", type=int, default=5, help="of each workload")
+    parser.add_argument("--rounds", type=int, default=3, help="of each workload")
     parser.add_argument("--start-rounds", type=int, default=1, help="of each level's cold and warm start")
     parser.add_argument(
         "--settings", type=json.loads, default={}, help='more of LLM\'s, such as {"load_format": "dummy"}'

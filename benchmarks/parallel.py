@@ -37,6 +37,7 @@ def time_all_reduces(rank: int, port: int, listener: socket.socket | None) -> li
     runtime = plugins.first("fuseplane_runtime", device)
     runtime.activate()
     group = TorchGroup(placement, "gloo", (LOOPBACK, port), listener)
+    group.all_reduce(torch.zeros(1))  # starts the process group
     (kernel,) = (one for one in plugins.collect("fuseplane_kernels", device) if one.op == ops.all_reduce.name)
 
     def measure(tokens: int, width: int) -> tuple[float, float]:

@@ -77,5 +77,5 @@ class Group(ABC):
         """On the other ranks, `x` gives only the shape and type."""
 
     @abstractmethod
-    def share(self, value: Any) -> Any:
+    def share(self, value: str) -> str:
         """Rank 0's value, for setting up."""

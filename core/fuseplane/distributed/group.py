@@ -25,11 +25,11 @@ class TorchGroup(Group):
         if address[0] == LOOPBACK:
             os.environ["GLOO_SOCKET_IFNAME"] = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
         descriptor = listener.detach() if listener else None
-        store = dist.TCPStore(
+        self._store = dist.TCPStore(
             *address, self.size, is_master=not self.rank, timeout=_TIMEOUT, master_listen_fd=descriptor
         )
-        dist.init_process_group(backend, store=store, rank=self.rank, world_size=self.size, timeout=_TIMEOUT)
-        self._entered = 0
+        self._backend = backend
+        self._entered = self._shared = 0
         self.counters.append(lambda: self._entered)
 
     def all_reduce(self, x: Tensor) -> Tensor:
@@ -40,7 +40,7 @@ class TorchGroup(Group):
     def all_gather(self, x: Tensor) -> Tensor:
         out = x.new_empty(self.size, *x.shape)
         if x.numel():
-            self._entered += 1
+            self._enter()
             dist.all_gather(list(out.view(torch.uint8)), x.contiguous().view(torch.uint8))
         return out
 
@@ -57,18 +57,27 @@ class TorchGroup(Group):
     def start_broadcast(self, x: Tensor, source: int) -> Pending:
         if not x.numel():
             return lambda: x
-        self._entered += 1
+        self._enter()
         out = x.contiguous() if source == self.rank else x.new_empty(x.shape)
         return _pending(dist.broadcast(out.view(torch.uint8), source, async_op=True), out, x.dtype)
 
-    def share(self, value: Any) -> Any:
-        values = [value]
-        dist.broadcast_object_list(values)
-        return values[0]
+    def share(self, value: str) -> str:
+        self._shared += 1
+        if self.rank == 0:
+            self._store.set(f"shared {self._shared}", value)
+        return self._store.get(f"shared {self._shared}").decode()
+
+    def _enter(self) -> None:
+        """The process group starts when first needed: its threads wake even when idle, and some plans use none."""
+        self._entered += 1
+        if not dist.is_initialized():
+            dist.init_process_group(
+                self._backend, store=self._store, rank=self.rank, world_size=self.size, timeout=_TIMEOUT
+            )
 
     def _addend(self, x: Tensor) -> Tensor:
         """A copy to sum into. In host memory it is float32, so that the sum is rounded once."""
-        self._entered += 1
+        self._enter()
         return x.to(torch.float32 if x.is_cpu else x.dtype, copy=True, memory_format=torch.contiguous_format)
 
 
