@@ -1,8 +1,19 @@
-"""The CPU's own fusions. Each folds a neighbour into a linear layer, saving a barrier and a trip to memory."""
+"""The CPU's own fusions. Most fold a neighbour into a linear layer, saving a barrier and a trip to memory."""
+
+from typing import Any
 
 from fuseplane import ops
 from fuseplane.backend import Cell, Fusion
 from fuseplane_cpu.linear import fused_linear
+
+
+def _mlp(x: Any, norm: Any, eps: Any, rounds: Any, gate_up: Any, down: Any) -> Any:
+    return fused_linear(fused_linear(x, gate_up, None, norm, eps, rounds, gated=True), down, residual=x)
+
+
+def _mlp_then_rows(x: Any, rows: Any, norm: Any, eps: Any, rounds: Any, gate_up: Any, down: Any) -> Any:
+    return ops.take_rows(_mlp(x, norm, eps, rounds, gate_up, down), rows)
+
 
 FUSIONS = (
     Fusion(
@@ -29,6 +40,10 @@ FUSIONS = (
         ),
         after=lambda x, norm, eps, rounds, weight: fused_linear(x, weight, None, norm, eps, rounds, gated=True),
     ),
+    # Of the last MLP's results, only the rows whose logits are wanted are ever read.
+    Fusion(
+        "fuse_last_mlp_rows", before=_mlp_then_rows, after=lambda x, rows, **mlp: _mlp(ops.take_rows(x, rows), **mlp)
+    ),
 )
 
 # Each is on from -O1. One that benchmarks/levels.py does not show to pay takes `on_from_level=None`.
@@ -40,4 +55,5 @@ CELLS = (
     Cell("fuse_linear_act", kernel="cpu_fused_linear"),
     Cell("fuse_linear_residual", kernel="cpu_fused_linear"),
     Cell("fuse_norm_linear", kernel="cpu_fused_linear"),
+    Cell("fuse_last_mlp_rows", kernel="cpu_fused_linear"),
 )

@@ -106,7 +106,7 @@ def _replace(graph: fx.Graph, candidate: Candidate, selector: Selector) -> str:
     for view in sorted(views, reverse=True):
         if not view.users:
             graph.erase_node(view)
-    return ", ".join(kernels)
+    return ", ".join(dict.fromkeys(kernels))
 
 
 def _is_view(node: fx.Node) -> bool:

@@ -78,8 +78,10 @@ class Attender {
     chunk_.use_spare(running_ + floats);
   }
 
-  void run(const Piece& piece, long head) {
+  // `next` is the task that this thread will most likely take after this one.
+  void run(const Piece& piece, long head, const Piece& next, long next_head) {
     piece_ = piece, head_ = head;
+    note_upcoming(next, next_head);
     const int rows = piece.num_tokens * group_, tiles = ceil_div(rows, kTileRows);
     const int context = piece.first_position + piece.num_tokens, num_chunks = ceil_div(context, kChunk);
     for (int t = 0; t < tiles; t++) prepare_queries(part_start(rows, tiles, t), part_start(rows, tiles, t + 1));
@@ -105,6 +107,18 @@ class Attender {
     return matrix.row<F>(piece_.first_token + row / group_) + query_head(row) * size;
   }
 
+  // A decoding task is over in a microsecond, so its first pages are fetched while the one before mixes its values.
+  void note_upcoming(const Piece& next, long head) {
+    const int shift = __builtin_ctz(a_.pages.block_size), first = next.chunk * kChunk >> shift;
+    const int32_t* table = a_.schedule->block_tables + next.sequence * a_.schedule->table_width;
+    for (int p = 0; p < kUpcoming; p++) upcoming_[p] = a_.pages.page(table[std::min(first + p, next.first_position >> shift)], head);
+  }
+
+  Lookahead upcoming(int dimension, int length, bool fetches) const {
+    const int page = dimension / kPanel % kUpcoming, steps = ceil_div(length, F::kPack);
+    return {{upcoming_[page], upcoming_[page + 1]}, fetches ? std::min<int>(64, int(a_.pages.page_bytes) / steps + 1) : 0};
+  }
+
   void prepare_queries(int first, int end) {
     for (int row = first; row < end; row++) {
       const Stored<F>* query = head_in(a_.query, row, size_);
@@ -123,9 +137,8 @@ class Attender {
     }
     for (int r = 0; r < rows; r++)
       softmax(rows, r, oldest(first + r) - start, std::min(length, position(first + r) + 1 - start), length);
-    const Lookahead none{{(const char*)scores_, (const char*)scores_}, 0};
     for (int d = 0; d < value_size_; d += 2 * kPanel)
-      tile<F>(rows, weights_, (long)length, chunk_.values(d), chunk_.value_span(), none, Partial{fresh_}.mixed() + d, stride_);
+      tile<F>(rows, weights_, (long)length, chunk_.values(d), chunk_.value_span(), upcoming(d, length, fetches), Partial{fresh_}.mixed() + d, stride_);
     for (int r = 0; r < rows; r++) running(first + r).merge({fresh_ + r * stride_}, value_size_);
   }
 
@@ -188,6 +201,8 @@ class Attender {
   Chunk<F> chunk_;
   Piece piece_;
   long head_;
+  static constexpr int kUpcoming = 4;
+  const char* upcoming_[kUpcoming];
   float *running_, *fresh_;  // Partials: one for each of the task's rows, and one for each of the tile's
   Operand<F>* queries_;
   alignas(64) float scores_[kTileRows * kChunk];
@@ -221,7 +236,10 @@ EXPORT void attention(const AttentionArguments& a, Worker& worker) {
   with_format(a.pages.format, [&](auto format) {
     Attender<decltype(format)> attender(a, worker);
     const long num_pieces = a.schedule->num_pieces;
-    worker.for_each(num_pieces * a.pages.num_kv_heads,
-                    [&](long task) { attender.run(a.schedule->pieces[task % num_pieces], task / num_pieces); });
+    const long num_tasks = num_pieces * a.pages.num_kv_heads;
+    worker.for_each(num_tasks, [&](long task) {
+      const long next = std::min(task + 1, num_tasks - 1);
+      attender.run(a.schedule->pieces[task % num_pieces], task / num_pieces, a.schedule->pieces[next % num_pieces], next / num_pieces);
+    });
   });
 }

@@ -86,13 +86,21 @@ class RowReader {
     inverse_ = 1.f / std::sqrt(lane_sum(sum) / count + float(norm.eps));
   }
 
-  INLINE Vec operator()(long i) const {
-    const Vec v = read_some<F>(row_ + i, count_ - i);
-    if (!weight_) return v;
-    return F::round((round_first_ ? F::round(v * inverse_) : v * inverse_) * read_some<F>(weight_ + i, count_ - i));
+  INLINE Vec operator()(long i) const { return weight_ ? F::round(unrounded(i)) : read_some<F>(row_ + i, count_ - i); }
+
+  // F::write of the same, without converting back and forth.
+  INLINE void write(Stored<F>* to, long i) const {
+    if (weight_) F::write(to, unrounded(i));
+    else if (i + kLanes <= count_) std::memcpy(to, row_ + i, kLanes * sizeof *to);
+    else F::write(to, (*this)(i));
   }
 
  private:
+  INLINE Vec unrounded(long i) const {
+    const Vec v = read_some<F>(row_ + i, count_ - i) * inverse_;
+    return (round_first_ ? F::round(v) : v) * read_some<F>(weight_ + i, count_ - i);
+  }
+
   const Stored<F>*row_, *weight_;
   long count_;
   bool round_first_;

@@ -40,9 +40,14 @@ struct FloatProduct {
   long spare_bytes() const { return a.weight.element == kDense ? 0 : 2 * a.weight.depth<F>() * kPanel * sizeof(Stored<F>); }
   long step_bytes() const { return a.weight.element == kDense ? kPanel * F::kPack * sizeof(Stored<F>) : 0; }
 
-  void prepare(const RowReader<F>& read, long, int rows, int r, char* tile) const {
-    for (long k = 0, end = a.weight.depth<F>(); k < end; k += kLanes)
-      F::Operand::write(reinterpret_cast<Operand<F>*>(tile) + operand_index(rows, r, k), read(k));
+  void prepare(const RowReader<F> read, long, int rows, int r, char* tile) const {
+    Operand<F>* to = reinterpret_cast<Operand<F>*>(tile) + r * kRun;
+    for (long k = 0, end = a.weight.depth<F>(); k < end; k += kRun, to += rows * kRun) {
+      UNROLL for (int i = 0; i < kRun; i += kLanes) {
+        if constexpr (std::is_same_v<typename F::Operand, F>) read.write(to + i, k + i);
+        else F::Operand::write(to + i, read(k + i));
+      }
+    }
   }
   void open(const long (&panels)[2], char* spare) {
     for (int i = 0; i < 2; i++)
@@ -140,14 +145,14 @@ void run_linear(const LinearArguments& a, Product product, Worker& worker) {
   char* operands = spare + product.spare_bytes();
   auto* reordered = reinterpret_cast<Stored<F>*>(operands + operand_bytes);
 
-  long prepared = -1;
+  long prepared = -1, share = 0, share_per_step = 0;
   Block block{};
   int starts[kMaxBlockRows / kRows + 1], count = 0;  // the prepared block's tiles, by first row
   worker.for_each(num_blocks * num_pairs, [&](long task) {
-    const long pair = task % num_pairs;
-    if (task / num_pairs != prepared) {
+    if (prepared < 0 || task < prepared * num_pairs || task >= (prepared + 1) * num_pairs) {
       block = block_at(prepared = task / num_pairs);
       count = ceil_div(block.num_rows, kRows);
+      share = count == 1 ? 0 : panel_bytes / count, share_per_step = ceil_div(product.step_bytes(), count);
       for (int t = 0; t <= count; t++) starts[t] = part_start(block.num_rows, count, t);
       for (int t = 0; t < count; t++) {
         for (int r = starts[t]; r < starts[t + 1]; r++) {
@@ -157,13 +162,14 @@ void run_linear(const LinearArguments& a, Product product, Worker& worker) {
         }
       }
     }
+    const long pair = task - prepared * num_pairs;
     const long panels[2] = {2 * block.expert * num_pairs + pair, (2 * block.expert + 1) * num_pairs + pair};
     product.open(panels, spare);
     for (int t = 0; t < count; t++) {
       // Several tiles share the work of fetching the next pair, so that memory is busy all through the arithmetic.
-      const long lead = count == 1 ? kLeadBytes : panel_bytes + panel_bytes * t / count;
+      const long lead = count == 1 ? kLeadBytes : panel_bytes + share * t;
       const Lookahead ahead{{a.weight.data + panels[0] * panel_bytes + lead, a.weight.data + panels[1] * panel_bytes + lead},
-                            ceil_div(product.step_bytes(), count)};
+                            share_per_step};
       alignas(64) float sums[kRows * 2 * kPanel];
       product.multiply(starts[t + 1] - starts[t], operands + starts[t] * row_bytes, panels, ahead, sums);
       finish_tile<F>(a, block.expert, block.first_row + starts[t], starts[t + 1] - starts[t], pair, sums);

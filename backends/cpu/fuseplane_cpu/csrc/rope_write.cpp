@@ -79,13 +79,23 @@ void write_token(const RopeWriteArguments& a, long token, long head, const Store
   scatter<F>(a, token, head, key_codes, value_codes);
 }
 
+// A token's key is spread over a whole panel, which would otherwise miss the cache a store at a time.
+INLINE void fetch_keys(const Pages& pages, long slot, long head) {
+  const long item = pages.fp8 ? 1 : pages.format ? 2 : 4;
+  const char* keys = pages.page(slot / pages.block_size, head) + pages.keys(slot % pages.block_size) * item;
+  for (long byte = 0; byte < pages.head_size * pages.key_columns() * item; byte += 64) __builtin_prefetch(keys + byte);
+}
+
 template <class F>
 void run_rope_write(const RopeWriteArguments& a, Worker& worker) {
   // In a prompt, neighbouring tokens share cache lines, so they stay on one thread.
   const long num_tokens = *a.num_rows, run = num_tokens > 4 * kPanel ? kPanel : 1;
   const long size = a.pages.head_size, heads = a.pages.num_kv_heads;
-  worker.for_each(ceil_div(num_tokens, run) * heads, [&](long task) {
-    const long head = task % heads, first = task / heads * run;
+  const long num_runs = ceil_div(num_tokens, run);
+  // Head by head, as attention goes, so that a page is mostly read by the thread that wrote to it.
+  worker.for_each(num_runs * heads, [&](long task) {
+    const long head = task / num_runs, first = task % num_runs * run;
+    if (a.slots && first + run < num_tokens) fetch_keys(a.pages, a.slots[first + run], head);
     for (long token = first; token < std::min(first + run, num_tokens); token++) {
       const Stored<F>* key = a.key.row<F>(token) + head * size;
       Stored<F> rotated[kMaxHeadSize];
