@@ -1,1 +1,1 @@
-"""What the GPU backends share. Their kernels are declared here and planned with; none has a body yet."""
+"""What the GPU backends share: their declarations, and our own Triton kernels."""

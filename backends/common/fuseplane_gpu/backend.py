@@ -21,6 +21,7 @@ from fuseplane.backend import (
     hookimpl,
 )
 from fuseplane_gpu.declare import Declarations, planned
+from fuseplane_gpu.triton_kernels import evidence
 
 GIB = 1 << 30
 
@@ -91,7 +92,10 @@ class GpuBackend:
 
     @hookimpl
     def fuseplane_fusion_support(self, device: Device) -> Sequence[Cell]:
-        return self._declared(device).cells
+        return [
+            replace(cell, evidence=evidence.level(cell.kernel, cell.variant.removeprefix("mla_"), device))
+            for cell in self._declared(device).cells
+        ]
 
     @hookimpl
     def fuseplane_communicator(self, device: Device) -> Communicator | None:
@@ -126,4 +130,4 @@ class GpuBackend:
             options=options,
             libraries=frozenset(filter(find_spec, example.libraries)),
         )
-        return Unavailable(f"{card.name} is here, but its kernels are only planned in this version", device)
+        return Unavailable(f"{card.name} is here, but running on a card is only planned in this version", device)

@@ -1,7 +1,7 @@
 """Declaring kernels and cells as data: names, the sites that they accept, and the reasons for the rest."""
 
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NoReturn
 
 from fuseplane.backend import (
@@ -16,6 +16,7 @@ from fuseplane.backend import (
     Site,
     TensorSpec,
 )
+from fuseplane_gpu.triton_kernels import MODULES, body
 
 Check = Callable[[Any], str | None]  # the reason to decline a site, a weight or a cache
 SIXTEEN_BIT = ("float16", "bfloat16")
@@ -49,11 +50,15 @@ def first_reason(*checks: Check) -> Check:
 
 
 def kernel(name: str, op: str, *checks: Check, priority: int = 0) -> Kernel:
-    return Kernel(name, op, planned(name), first_reason(*checks), priority)
+    load = (lambda *_: body(name, op)) if name in MODULES else planned(name)
+    return Kernel(name, op, load, first_reason(*checks), priority)
 
 
 def linear(name: str, *checks: Check, **fields: Any) -> LinearKernel:
-    return LinearKernel(name, planned(name), first_reason(*checks), **fields)
+    declared = LinearKernel(name, planned(name), first_reason(*checks), **fields)
+    if name not in MODULES:
+        return declared
+    return replace(declared, pack=lambda spec, *rest: body(name, "Linear")(spec, *rest, declared.consumes(spec)))
 
 
 def attention(
@@ -66,12 +71,10 @@ def attention(
             return None
         return "it is for MLA" if is_mla else "it is not for MLA"
 
-    def owner(site: Site) -> str | None:
-        return None if site.attention_backend == name else f"the cache belongs to {site.attention_backend}"
-
-    into.attention.append(AttentionBackend(name, planned(name), first_reason(kind, *checks), priority, tuple(writes)))
+    load = (lambda *args: body(name, "Cache")(*args)) if name in MODULES else planned(name)
+    into.attention.append(AttentionBackend(name, load, first_reason(kind, *checks), priority, tuple(writes)))
     op = "latent_attention_quant" if is_mla else "attention_quant"
-    into.kernels.append(kernel(name, op, owner, quantises(*writes), priority=priority))
+    into.kernels.append(kernel(name, op, cache_of(name), quantises(*writes), priority=priority))
 
 
 def cells(flag: str, kernels: Mapping[str, str], **fields: Any) -> list[Cell]:
@@ -85,6 +88,10 @@ def cells(flag: str, kernels: Mapping[str, str], **fields: Any) -> list[Cell]:
 
 def needs(device: Device, library: str) -> Check:
     return lambda _: None if library in device.libraries else f"{library} is not installed"
+
+
+def cache_of(*backends: str) -> Check:
+    return lambda site: None if site.attention_backend in backends else f"the cache belongs to {site.attention_backend}"
 
 
 def type_name(described: Any) -> str:
@@ -115,6 +122,11 @@ def norms_alike(site: Site) -> str | None:
     x = next(arg for arg in site.args.values() if isinstance(arg, TensorSpec))
     odd = next((arg for name, arg in site.args.items() if name.endswith("weight") and arg.dtype != x.dtype), None)
     return odd and f"its weight is {type_name(odd)}, and its input {type_name(x)}"
+
+
+def whole_query(site: Site) -> str | None:
+    is_whole = site.args["query_weight"].shape == (site.args["query"].width,)
+    return None if is_whole else "the query's norm does not span the whole row"
 
 
 def whole_row(site: Site) -> str | None:

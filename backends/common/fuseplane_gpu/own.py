@@ -3,17 +3,20 @@
 from dataclasses import replace
 from functools import partial
 
-from fuseplane.backend import Default, Device, LinearWeight, QuantScheme, Setup
+from fuseplane.backend import Default, Device, LinearWeight, QuantScheme, Setup, Site
 from fuseplane_gpu.declare import (
     FP8_VARIANTS,
+    GROUP_SIZES,
     PASSES,
     Check,
     Declarations,
     attention,
+    cache_of,
     kernel,
     linear,
     norms_alike,
     quantises,
+    type_name,
     whole_row,
 )
 
@@ -21,15 +24,15 @@ from fuseplane_gpu.declare import (
 def declare(device: Device, nvfp4: bool = False, mla_writes: tuple[str, ...] = ()) -> Declarations:
     """What every GPU gets. `nvfp4` says that it has that arithmetic."""
     fp8, fp4 = FP8_VARIANTS if device.fp8 else (), ("nvfp4",) if nvfp4 else ()
-    own, consumes = Declarations(), partial(calibrated, device)
+    own, quantized = Declarations(), partial(linear, consumes=partial(calibrated, device))
     attention(own, "TRITON_ATTN", writes=fp8[:1])
     attention(own, "TRITON_MLA", is_mla=True, writes=mla_writes)
     own.linear += [
         linear("torch_linear", dense, serves_embeddings=True, priority=1),
-        linear("torch_scaled_mm", activations(device, "fp8_static", "fp8_token"), whole_row_scales, consumes=consumes),
-        linear("triton_fp8_block_linear", activations(device, *FP8_VARIANTS), consumes=consumes, priority=-1),
-        linear("triton_int8_linear", activations(device, "int8_static", "int8_token"), consumes=consumes),
-        linear("triton_experts", experts, consumes=consumes, serves_experts=True),
+        quantized("torch_scaled_mm", activations(device, "fp8_static", "fp8_token"), whole_row_scales, _blas_limits),
+        quantized("triton_fp8_block_linear", activations(device, *FP8_VARIANTS), _byte_limits, priority=-1),
+        quantized("triton_int8_linear", activations(device, "int8_static", "int8_token"), _byte_limits),
+        linear("triton_experts", experts, _in_order, consumes=partial(_for_experts, device), serves_experts=True),
         linear("triton_weight_only_linear", serves_embeddings=True, priority=-2),
     ]
     own.kernels += [
@@ -40,6 +43,8 @@ def declare(device: Device, nvfp4: bool = False, mla_writes: tuple[str, ...] = (
         kernel("triton_rms_norm_quant", "rms_norm_quant", quantises(*fp8), whole_row, norms_alike),
         kernel("triton_rms_norm_quant", "add_rms_norm_quant", quantises(*fp8), whole_row, norms_alike),
         kernel("triton_silu_and_mul_quant", "silu_and_mul_quant", quantises(*fp8, *fp4)),
+        kernel("TRITON_MLA", "latent_attention", cache_of("TRITON_MLA")),
+        kernel("triton_experts", "experts", _own_experts),
     ]
     # Where neither op runs a kernel, Inductor fuses their plain forms itself.
     own.defaults += [
@@ -93,6 +98,38 @@ def square_blocks(weight: LinearWeight) -> str | None:
     if (scheme.scale_rows, scheme.group_size, scheme.activations.group_size) != (128, 128, 128):
         return "it takes blocks of 128 by 128"
     return None
+
+
+def _blas_limits(weight: LinearWeight) -> str | None:
+    if weight.in_features % 16 or weight.out_features % 16:
+        return "it takes sizes that are multiples of 16"
+    output = "float32" if weight.role in ("head", "router") else type_name(weight)
+    return None if output == "bfloat16" else f"with a scale for each row it writes bfloat16, not {output}"
+
+
+def _byte_limits(weight: LinearWeight) -> str | None:
+    """Of a product with FP8 or INT8 on both sides, whose instructions take 32 inputs at a time."""
+    scheme = weight.scheme
+    assert scheme is not None and scheme.activations is not None
+    if scheme.has_zeros:
+        return "it takes no zero points"
+    if any((size or 0) % 32 for size in (scheme.group_size, scheme.activations.group_size)):
+        return "it takes groups that are multiples of 32"
+    return _in_order(weight)
+
+
+def _in_order(weight: LinearWeight) -> str | None:
+    return "it does not take act-order" if weight.scheme and weight.scheme.act_order else None
+
+
+def _for_experts(device: Device, weight: LinearWeight) -> QuantScheme | None:
+    """Experts quantise their own inputs, or else run weight-only."""
+    scheme = calibrated(device, weight)
+    return None if scheme is None or _byte_limits(weight) or scheme.group_size not in (None, *GROUP_SIZES) else scheme
+
+
+def _own_experts(site: Site) -> str | None:
+    return None if site.linear_kernel == "triton_experts" else "another kernel packed the weights"
 
 
 def _norm_or_quant(setup: Setup) -> bool:

@@ -9,6 +9,7 @@ from fuseplane_gpu.declare import (
     Check,
     Declarations,
     attention,
+    cache_of,
     kernel,
     linear,
     needs,
@@ -16,6 +17,7 @@ from fuseplane_gpu.declare import (
     quantises,
     sixteen_bit,
     type_name,
+    whole_query,
     whole_row,
 )
 from fuseplane_rocm_aiter.probe import AITER, uses_triton_gemm
@@ -49,7 +51,7 @@ def declare(device: Device) -> Declarations:
     def aiter_kernel(name: str, op: str, *checks: Check) -> None:
         declared.kernels.append(kernel(f"aiter_{name}", op, *aiter, *checks, priority=10))
 
-    fp8, paged = quantises(*FP8_VARIANTS, power_of_two=False), _cache_of(*_PAGED)
+    fp8, paged = quantises(*FP8_VARIANTS, power_of_two=False), cache_of(*_PAGED)
     aiter_kernel("rms_norm", "rms_norm", whole_row, norms_alike)
     aiter_kernel("quantize", "quantize", fp8)
     aiter_kernel("rms_norm_quant", "rms_norm_quant", fp8, whole_row, norms_alike)
@@ -57,15 +59,16 @@ def declare(device: Device) -> Declarations:
     aiter_kernel("silu_and_mul_quant", "silu_and_mul_quant", quantises("fp8_group", power_of_two=False))
     aiter_kernel("rope_write_kv", "rope_write_kv", paged, _rope_limits)
     aiter_kernel("qk_norm_rope_write_kv", "qk_norm_rope_write_kv", paged, norms_alike)
-    aiter_kernel("rope_concat_write_latent", "rope_concat_write_latent", _cache_of(*_LATENT))
+    aiter_kernel("rope_concat_write_latent", "rope_concat_write_latent", cache_of(*_LATENT))
     aiter_kernel("add_rms_norm_pad", "add_rms_norm_pad", whole_row, norms_alike)
     aiter_kernel("dual_rms_norm", "dual_rms_norm", norms_alike)
     aiter_kernel("dual_rms_norm", "dual_rms_norm_quant", quantises("fp8_token", power_of_two=False), norms_alike)
     declared.kernels += [
         kernel("triton_rope_write_kv", "rope_write_kv", paged),
+        kernel("triton_rope_concat_write_latent", "rope_concat_write_latent", cache_of(*_LATENT)),
         kernel("triton_add_rms_norm_pad", "add_rms_norm_pad", whole_row, norms_alike),
         kernel("triton_dual_rms_norm", "dual_rms_norm", norms_alike),
-        kernel("triton_dual_rms_norm", "dual_rms_norm_quant", quantises("fp8_token"), norms_alike),
+        kernel("triton_dual_rms_norm", "dual_rms_norm_quant", quantises("fp8_token"), whole_query, norms_alike),
     ]
     return declared
 
@@ -77,10 +80,6 @@ def _no_window(cache: CacheSpec) -> str | None:
 def _expert_scheme(weight: LinearWeight) -> str | None:
     scheme = weight.scheme
     return f"it does not take {scheme}" if scheme and scheme.element not in ("fp8", "mxfp4") else None
-
-
-def _cache_of(*backends: str) -> Check:
-    return lambda site: None if site.attention_backend in backends else f"the cache belongs to {site.attention_backend}"
 
 
 def _rope_limits(site: Site) -> str | None:

@@ -65,3 +65,4 @@ class Cell:
     group_sizes: tuple[int, ...] | None = None  # of the scheme; None is any
     tokens: Callable[[Setup], TokenRange] = all_tokens  # narrows the fusion's own range
     on_from_level: int | None = 1  # None leaves it off, unless the user or a `Default` turns it on
+    evidence: str = "planned"  # for the matrix: a higher grade comes from the record of a check that passed

@@ -1,0 +1,4 @@
+"""Triton code. Arithmetic is float32, and is rounded to the activations' type wherever the op's reference rounds.
+
+Names in capitals are fixed at build time. Offsets of rows, blocks and experts are 64-bit.
+"""

@@ -1,0 +1,62 @@
+"""Conversions to and from the narrow number formats."""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def rounded(values, TYPE: tl.constexpr):
+    return values.to(TYPE).to(tl.float32)
+
+
+@triton.jit
+def nearest_integer(values):
+    """Ties go to the even one. From 1.5 * 2^23, float32 has no fraction left."""
+    return (values + 12582912.0) - 12582912.0
+
+
+@triton.jit
+def to_codes(values, TYPE: tl.constexpr):
+    """Clamp, then round to int8 or FP8. uint8 stands for e4m3fn on a card that lacks it."""
+    if TYPE.is_int8():
+        codes = nearest_integer(tl.clamp(values, -127.0, 127.0))
+    elif TYPE.is_uint8():
+        size = tl.minimum(tl.abs(values), 448.0)
+        bits = size.to(tl.int32, bitcast=True)
+        normal = ((bits + 0x7FFFF + (bits >> 20 & 1)) >> 20) - ((127 - 7) << 3)
+        subnormal = nearest_integer(size * 512.0).to(tl.int32)
+        codes = tl.where(size < 0.015625, subnormal, normal) | tl.where(values < 0, 128, 0)
+    elif TYPE.is_fp8e4b8():
+        codes = tl.clamp(values, -224.0, 224.0)
+    else:
+        codes = tl.clamp(values, -448.0, 448.0)
+    return codes.to(TYPE)
+
+
+@triton.jit
+def widened(stored, TYPE: tl.constexpr):
+    """Exactly, from any float type, or from e4m3fn in bytes: those bits are a float16's, 2^8 too small."""
+    if stored.dtype == tl.uint8:
+        bits = stored.to(tl.uint16)
+        values = ((bits & 127) << 7 | (bits & 128) << 8).to(tl.float16, bitcast=True) * 256.0
+    elif stored.dtype.is_fp8():
+        values = stored.to(tl.float16)
+    else:
+        values = stored
+    return values.to(TYPE)
+
+
+@triton.jit
+def to_e2m1(values):
+    """The nearest of 0, 0.5, 1, 1.5, 2, 3, 4 and 6, or at a tie the even code. The sign is bit 3."""
+    size = tl.minimum(tl.abs(values), 6.0)
+    code = tl.where(size < 2, size * 2, tl.where(size < 4, size, size * 0.5))
+    first = tl.where(size < 2, 0, tl.where(size < 4, 2, 4))
+    return ((nearest_integer(code).to(tl.int32) + first) | tl.where(values < 0, 8, 0)).to(tl.uint8)
+
+
+@triton.jit
+def from_e2m1(codes):
+    """The bits are a float16's, 2^14 too small."""
+    bits = codes.to(tl.uint16)
+    return ((bits & 7) << 9 | (bits & 8) << 12).to(tl.float16, bitcast=True).to(tl.float32) * 16384.0

@@ -1,0 +1,166 @@
+"""Our kernels for one architecture, found through the hooks, on tensors that are not on a card."""
+
+from dataclasses import replace
+
+import torch
+
+from fuseplane import ops
+from fuseplane.backend import (
+    AttentionLayer,
+    CacheSpec,
+    HeadWeight,
+    LinearTensors,
+    LinearWeight,
+    QuantScheme,
+    Runtime,
+    Step,
+)
+from fuseplane.plugins import Plugins
+from fuseplane_gpu.triton_kernels import body
+from support.native import Kernels, assert_rounding_apart
+
+ARCHITECTURES = ("sm80", "sm89", "sm90", "sm100", "gfx942", "gfx950")
+_PLUGINS = Plugins()
+
+
+class Card(Kernels):
+    """It has no vendor's library. `used` gains the kernel's name, the variant and the device for each op run."""
+
+    def __init__(self, architecture, torch_device, used):
+        (device,) = _PLUGINS.devices(f"{'rocm' if 'gfx' in architecture else 'cuda'}_{architecture}")
+        self._plugins = _PLUGINS
+        self.device = replace(device, torch_device=torch_device, libraries=frozenset())
+        self.runtime = Runtime(self.device)
+        self._packed = {}
+        self._attention_backend = "TRITON_ATTN"
+        self._used = used
+
+    def scheme(self, variant, group_size=128, **more):
+        if variant == "nvfp4":
+            return QuantScheme("nvfp4", "group", 16)
+        element, granularity = variant.split("_")
+        fnuz = element == "fp8" and self.device.fp8 == "e4m3fnuz"
+        return QuantScheme(element, granularity, group_size if granularity == "group" else None, fnuz=fnuz, **more)
+
+    def static_scale(self, scheme, value):
+        return torch.tensor([value], device=self.device.torch_device) if scheme.has_static_scale else None
+
+    def linear_for(self, spec):
+        """The kernel that a plan would choose."""
+        found = self._plugins.collect("fuseplane_linear_kernels", self.device)
+        found = [one for one in found if one.serves_experts or not spec.num_experts]
+        found = [one for one in found if one.serves_embeddings or spec.role != "embedding"]
+        return max((one for one in found if not one.declines(spec)), key=lambda one: one.priority, default=None)
+
+    def run(self, op, **given):
+        if op is ops.qk_norm_rope_write_kv:  # no backend declares ours
+            return body("triton_qk_norm_rope_write_kv", op.name)(**given)
+        return super().run(op, **given)
+
+    def _describe(self, name, arg):
+        if name != "value_weight":
+            return super()._describe(name, arg)
+        heads, size, depth = arg.shape
+        return HeadWeight(LinearWeight((name,), (heads * size,), depth, arg.dtype), heads, 0, size, transposed=False)
+
+    def _best(self, hook, subject, op=None):
+        kernel = self.linear_for(subject) if "linear" in hook else super()._best(hook, subject, op)
+        if op:
+            scheme = subject.args.get("scheme")
+            self._used.append((kernel.name, scheme.variant if scheme else "16", self.device))
+        return kernel
+
+
+def layer_of(num_heads, num_kv_heads, head_size, index=0, **more):
+    return AttentionLayer(index, num_heads, num_kv_heads, head_size, head_size**-0.5, **more)
+
+
+def spec_of(layers, dtype, block_size=16, max_seqs=8, max_context=256, fp8=False):
+    return CacheSpec(tuple(layers), dtype, block_size, 2048, max_seqs, max_context, fp8)
+
+
+def step_of(spec, chunks, tables, device="cpu"):
+    """`chunks` has each sequence's first and last position + 1. What the step does not use holds wild values."""
+    size = spec.block_size
+
+    def filled(values, length):
+        return torch.tensor(values + [2**30] * (length - len(values)), dtype=torch.int32).to(device)
+
+    places = [(table, position) for table, chunk in zip(tables, chunks, strict=False) for position in range(*chunk)]
+    slots = [table[position // size] * size + position % size for table, position in places]
+    starts = [sum(end - first for first, end in chunks[:count]) for count in range(len(chunks) + 1)]
+    width = -(-spec.max_context // size)
+    return Step(
+        token_ids=None,
+        positions=filled([position for _, position in places], spec.max_tokens),
+        slots=torch.tensor(slots + [-1] * (spec.max_tokens - len(slots)), dtype=torch.int32).to(device),
+        query_starts=filled(starts, spec.max_seqs + 1),
+        context_lens=filled([end for _, end in chunks], spec.max_seqs),
+        block_tables=torch.stack([filled(table, width) for table in (tables + [[]] * spec.max_seqs)[: spec.max_seqs]]),
+        logit_rows=None,
+        sampling=None,
+        num_tokens=len(slots),
+        num_seqs=len(chunks),
+    )
+
+
+def random_part(scheme, width, depth, dtype, has_bias=False):
+    """Every finite code occurs. Outputs are near 1, and projections' scales lie far apart."""
+    bias = torch.randn(width).to(dtype) if has_bias else None
+    if scheme is None:
+        return LinearTensors((torch.randn(width, depth) / depth**0.5).to(dtype), bias)
+    codes, shape = torch.randint(256, (width, depth * scheme.bits // 8)).byte(), (width, scheme.num_groups(depth))
+    typical = {"int8": 80, "fp8": 100}.get(scheme.element, 4) * depth**0.5
+    scales = 2 ** (2 * torch.rand(shape if scheme.scale_rows else ()).expand(shape) - 1) / typical
+    fields = {"scales": scales.to(getattr(torch, scheme.scale_dtype)).float().contiguous()}
+    if scheme.element == "int8":
+        codes = codes.view(torch.int8)
+    elif scheme.element == "fp8":
+        codes = codes.masked_fill(codes % 128 == 127, 128).view(torch.float8_e4m3fn)
+    elif scheme.element == "nvfp4":
+        fields = {"scales": (scales * typical * 40).to(torch.float8_e4m3fn), "global_scale": width / typical / 1000}
+    elif scheme.element == "mxfp4":
+        fields = {"scales": (scales.log2().round() + 127).byte()}
+    if scheme.has_zeros:
+        fields["zeros"] = torch.randint(*((0, 17) if scheme.bits == 4 else (-128, 129)), shape, dtype=torch.int16)
+    if scheme.act_order:
+        fields["order"] = torch.randperm(depth).int()
+    if scheme.activations and scheme.activations.has_static_scale:
+        fields["input_scale"] = float(4 + 4 * torch.rand((), device="cpu")) / (448 if scheme.element == "fp8" else 127)
+    return LinearTensors(codes, bias, **fields)
+
+
+def assert_same_bits(actual, expected):
+    assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
+    assert actual.numel() == 0 or torch.equal(*(one.contiguous().view(torch.uint8) for one in (actual, expected)))
+
+
+def assert_quantized_alike(actual, expected, scheme, dtype, most_changed=0.002):
+    """A 16-bit value that was rounded the other way moves its code by one step, and if it is a peak, its scale."""
+    (codes, scales), (true_codes, true_scales) = actual, expected
+    assert [(one.shape, one.dtype) for one in actual] == [(one.shape, one.dtype) for one in expected]
+    if not len(codes):
+        return
+    if scheme.element == "nvfp4":
+        assert (scales.view(torch.uint8).int() - true_scales.view(torch.uint8)).abs().max() <= 1
+        is_kept = (scales.view(torch.uint8) == true_scales.view(torch.uint8)).repeat_interleave(16, 1)
+        assert 1 - is_kept.float().mean() <= most_changed
+        moves = (_ranks(codes, scheme) - _ranks(true_codes, scheme))[is_kept]
+    else:
+        assert_rounding_apart(scales, true_scales, dtype)
+        moves = _ranks(codes, scheme) - _ranks(true_codes, scheme)
+        # FP8's steps near zero are finer than the rounding of a sum whose terms are far larger.
+        rounding = torch.finfo(dtype).eps * true_codes.float().square().mean().sqrt()
+        moves = moves.masked_fill((codes.float() - true_codes.float()).abs() <= rounding, 0)
+    assert moves.abs().max() <= 1
+    assert (moves != 0).float().mean() <= most_changed
+
+
+def _ranks(codes, scheme):
+    """Neighbouring values get neighbouring integers."""
+    if scheme.element == "int8":
+        return codes.int()
+    bits, sign = codes.view(torch.uint8), 128
+    if scheme.element == "nvfp4":
+        bits, sign = ops.quantization.unpack_nibbles(bits), 8
+    return torch.where(bits >= sign, sign - bits.int(), bits.int())
