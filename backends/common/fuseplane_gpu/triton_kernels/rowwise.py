@@ -1,0 +1,51 @@
+"""Quantisation and the gated activations."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from fuseplane import ops
+from fuseplane.backend import QuantScheme
+from fuseplane_gpu.triton_kernels.device.rowwise import rowwise_kernel
+from fuseplane_gpu.triton_kernels.operands import Output, ceil_div, output_like, power_of_two, rows_of
+
+_TILE = 2048  # values
+
+
+@dataclass(frozen=True)
+class Form:
+    height: int
+    width: int
+    is_gated: bool
+    clamp: ops.ClampedGate | None  # in place of SiLU
+    scheme: QuantScheme | None
+    in_two_passes: bool  # the row is wider than a tile and has one scale, so its peak must be found first
+
+
+def transform(
+    x: Tensor,
+    scheme: QuantScheme | None = None,
+    scale: Tensor | None = None,
+    is_gated: bool = False,
+    clamp: ops.ClampedGate | None = None,
+) -> Output:
+    """A static `scale` may have a value for each row."""
+    out = output_like(x, x.shape[1] // 2 if is_gated else x.shape[1], scheme, scale)
+    width = max(min(power_of_two(out.width), _TILE), scheme.group_size or 1 if scheme else 1)
+    in_two_passes = scheme is not None and scheme.granularity == "token" and out.width > width
+    form = Form(max(1, _TILE // width), width, is_gated, clamp, scheme, in_two_passes)
+    grid = (ceil_div(len(x), form.height), 1 if in_two_passes else ceil_div(out.width, width))
+    rowwise_kernel[grid](rows_of(x), out, len(x), form, num_warps=8)
+    return out
+
+
+def quantize(x: Tensor, scheme: QuantScheme, scale: Tensor | None) -> tuple[Tensor, Tensor]:
+    return transform(x, scheme, scale).quantized
+
+
+def silu_and_mul(x: Tensor) -> Tensor:
+    return transform(x, is_gated=True).data
+
+
+def silu_and_mul_quant(x: Tensor, scheme: QuantScheme, scale: Tensor | None) -> tuple[Tensor, Tensor]:
+    return transform(x, scheme, scale, is_gated=True).quantized
