@@ -1,0 +1,80 @@
+"""A mixture of experts as two grouped products. The host never learns which experts were chosen."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from fuseplane import ops
+from fuseplane.backend import LinearTensors, LinearWeight, QuantScheme, Runtime
+from fuseplane_gpu.triton_kernels import linear
+from fuseplane_gpu.triton_kernels.device.products import combine_kernel, grouped_kernel
+from fuseplane_gpu.triton_kernels.linear import Inputs, quantized_inputs
+from fuseplane_gpu.triton_kernels.operands import Output, ceil_div, power_of_two, rows_of
+from fuseplane_gpu.triton_kernels.rowwise import transform
+
+_COMBINED = 1024  # values in a program
+
+
+class Groups(NamedTuple):
+    """A pair is a token and one of its choices, numbered `token * top_k + choice`."""
+
+    experts: Tensor  # of each pair
+    pairs: Tensor  # sorted by expert
+    starts: Tensor  # [experts + 1], in `pairs`
+
+
+class Linear(linear.Linear):
+    def __init__(
+        self, spec: LinearWeight, parts: Iterable[LinearTensors], runtime: Runtime, activations: QuantScheme | None
+    ) -> None:
+        super().__init__(spec, parts, runtime, activations)
+        device = runtime.device.torch_device
+        self._static_scales = torch.tensor(self._input_scales, device=device).view(spec.num_experts, -1).amax(1)
+        self._numbers = torch.arange(spec.num_experts + 1, dtype=torch.int32, device=device)
+
+    def expert(self, index: int, x: Tensor) -> Tensor:
+        return self.products(x, self.group(x.new_full((len(x),), index, dtype=torch.int32)))
+
+    def group(self, chosen: Tensor) -> Groups:
+        experts = chosen.flatten()
+        in_order, pairs = experts.sort(stable=True)
+        return Groups(experts, pairs, torch.searchsorted(in_order, self._numbers, out_int32=True))
+
+    def products(
+        self, x: Tensor, groups: Groups, repeats: int = 1, is_gated: bool = False, clamp: ops.ClampedGate | None = None
+    ) -> Tensor:
+        """A row for each pair. Each row of `x` serves `repeats` pairs, after the activation if it `is_gated`."""
+        scheme, scale = self.activations, None
+        if scheme and scheme.has_static_scale:  # each expert has its own, so pairs cannot share codes
+            x, repeats = x.repeat_interleave(repeats, 0) if repeats > 1 else x, 1
+            scale = self._static_scales.index_select(0, groups.experts)
+        if scheme:
+            inputs = quantized_inputs(*transform(x, scheme, scale, is_gated, clamp).quantized, scale)
+        else:
+            inputs = Inputs(*rows_of(transform(x, is_gated=True, clamp=clamp).data if is_gated else x))
+
+        num_pairs, num_experts, width = len(groups.pairs), self.spec.num_experts, self.spec.out_features
+        out, form = Output(x.new_empty(num_pairs, width), width), self._product_form(inputs, num_pairs // num_experts)
+        most_tiles = min(num_pairs, num_pairs // form.tile.rows + num_experts)
+        grouped_kernel[most_tiles, ceil_div(width, form.tile.columns)](
+            *(inputs, self.weights, out, groups.pairs, groups.starts, num_experts, repeats),
+            *(power_of_two(num_experts), form),
+            num_warps=form.tile.num_warps,
+            num_stages=self._num_stages,
+        )
+        return out.data
+
+
+def experts(
+    x: Tensor, weights: Tensor, chosen: Tensor, gate_up: Linear, down: Linear, gate: ops.ClampedGate | None
+) -> Tensor:
+    groups, top_k = gate_up.group(chosen), chosen.shape[1]
+    both = gate_up.products(x[:, : gate_up.spec.in_features], groups, top_k)
+    results = down.products(both, groups, is_gated=True, clamp=gate)
+    out = x.new_empty(len(x), results.shape[1])
+    combine_kernel[len(out), ceil_div(out.shape[1], _COMBINED)](
+        results, rows_of(weights), out, top_k, out.shape[1], _COMBINED
+    )
+    return out

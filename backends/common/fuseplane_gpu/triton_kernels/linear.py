@@ -1,0 +1,88 @@
+"""Linear layers in Triton: FP8 or INT8 on both sides, or 16-bit activations on weights that are decoded as read."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from math import gcd
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from fuseplane.backend import LinearTensors, LinearWeight, PackedLinear, QuantScheme, Runtime
+from fuseplane_gpu.triton_kernels.device.products import linear_kernel, lookup_kernel
+from fuseplane_gpu.triton_kernels.operands import Output, ceil_div, is_amd, rows_of
+from fuseplane_gpu.triton_kernels.tiles import Tile, product_tile
+from fuseplane_gpu.triton_kernels.weights import group_size, pack
+
+
+class Inputs(NamedTuple):
+    data: Tensor
+    stride: int
+    scales: Tensor | None = None  # if `data` is codes
+    scale_stride: int = 0
+
+
+@dataclass(frozen=True)
+class Form:
+    tile: Tile
+    element: str | None
+    bits: int
+    group_size: int | None
+    run: int  # divides both the group size and the tile's depth
+    input_group_size: int | None
+
+
+def quantized_inputs(codes: Tensor, scales: Tensor, scale: Tensor | None) -> Inputs:
+    """A static `scale` may have a value for each row."""
+    if scale is None:
+        return Inputs(*rows_of(codes), scales, scales.stride(0))
+    return Inputs(*rows_of(codes), scale, int(scale.numel() > 1))
+
+
+class Linear(PackedLinear):
+    """`activations` is the scheme that its input is quantised to, if any."""
+
+    def __init__(
+        self, spec: LinearWeight, parts: Iterable[LinearTensors], runtime: Runtime, activations: QuantScheme | None
+    ) -> None:
+        super().__init__(spec)
+        self.activations = activations
+        self.weights, self._order, self._input_scales = pack(spec, parts, runtime.device)
+        self._inverse_order = None if self._order is None else self._order.argsort()
+        self._num_stages = 2 if is_amd(runtime.device) else 3
+
+    def __call__(self, x: Tensor, out_dtype: torch.dtype) -> Tensor:
+        return self._product(Inputs(*rows_of(x if self._order is None else x.index_select(1, self._order))), out_dtype)
+
+    def on_quantized(self, codes: Tensor, scales: Tensor, scale: Tensor | None, out_dtype: torch.dtype) -> Tensor:
+        assert self._order is None and self.weights.zeros is None
+        return self._product(quantized_inputs(codes, scales, scale), out_dtype)
+
+    def rows(self, ids: Tensor) -> Tensor:
+        out = Output(ids.new_empty(len(ids), self.weights.depth, dtype=self.spec.dtype), self.weights.depth)
+        form = self._form(Tile(rows=4, columns=0, depth=512))
+        lookup_kernel[ceil_div(len(ids), form.tile.rows), ceil_div(out.width, form.tile.depth)](
+            ids, self.weights, out, len(ids), form
+        )
+        return out.data if self._inverse_order is None else out.data.index_select(1, self._inverse_order)
+
+    def _product(self, x: Inputs, out_dtype: torch.dtype) -> Tensor:
+        num_rows, width = len(x.data), self.spec.out_features
+        out, form = Output(x.data.new_empty(num_rows, width, dtype=out_dtype), width), self._product_form(x, num_rows)
+        linear_kernel[ceil_div(num_rows, form.tile.rows), ceil_div(width, form.tile.columns)](
+            x, self.weights, out, num_rows, form, num_warps=form.tile.num_warps, num_stages=self._num_stages
+        )
+        return out.data
+
+    def _product_form(self, x: Inputs, num_rows: int) -> Form:
+        tile = product_tile(num_rows, x.data.itemsize)
+        if x.scales is None:
+            return self._form(tile)
+        assert self.activations is not None
+        depth = gcd(tile.depth, group_size(self.spec) or 0, self.activations.group_size or 0)
+        return replace(self._form(replace(tile, depth=depth)), input_group_size=self.activations.group_size)
+
+    def _form(self, tile: Tile) -> Form:
+        scheme, size = self.spec.scheme, group_size(self.spec)
+        element, bits = (scheme.element, scheme.bits) if scheme else (None, 8 * self.spec.dtype.itemsize)
+        return Form(tile, element, bits, size, gcd(tile.depth, size or 0), None)

@@ -1,0 +1,83 @@
+"""The one layout in which all our products read their weights."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from fuseplane.backend import Device, LinearTensors, LinearWeight
+from fuseplane_gpu.triton_kernels.operands import fp8_storage
+
+_NEGATIVE_ZERO = 0x80  # of e4m3fn; it is e4m3fnuz's NaN
+
+
+class Weights(NamedTuple):
+    """The outputs of all projections, expert by expert. Each projection keeps its own scales."""
+
+    codes: Tensor  # [outputs, stride], as `LinearTensors` has them
+    scales: Tensor | None  # [groups, outputs]; those of the 4-bit floats stay bytes
+    zeros: Tensor | None  # [groups, outputs]
+    row_scales: Tensor | None  # [outputs] float32, applied to the sums
+    bias: Tensor | None
+    stride: int
+    depth: int
+    num_outputs: int
+
+
+class Packed(NamedTuple):
+    weights: Weights
+    order: Tensor | None  # act-order: the input that each column takes
+    input_scales: list[float]  # each projection's static one, in this device's FP8 type
+
+
+def group_size(spec: LinearWeight) -> int | None:
+    """None if scaling each sum is enough."""
+    scheme = spec.scheme
+    return None if scheme is None else scheme.group_size or (spec.in_features if scheme.has_zeros else None)
+
+
+def pack(spec: LinearWeight, parts: Iterable[LinearTensors], device: Device) -> Packed:
+    num_outputs, first = max(spec.num_experts, 1) * spec.out_features, 0
+    fp8_type, factor = fp8_storage(device) if spec.scheme and spec.scheme.element == "fp8" else (None, 1.0)
+    whole: dict[str, Tensor] = {}
+    order, input_scales = None, []
+    for part in parts:
+        width = len(part.weight)
+        for name, tensor in _converted(spec, part, fp8_type, factor).items():
+            axis = int(name in ("scales", "zeros"))
+            if name not in whole:
+                shape = (*tensor.shape[:axis], num_outputs, *tensor.shape[axis + 1 :])
+                whole[name] = torch.empty(shape, dtype=tensor.dtype, device=device.torch_device)
+            whole[name].narrow(axis, first, width).copy_(tensor)
+        if part.order is not None:
+            assert width == num_outputs
+            order = part.order.to(device.torch_device)
+        input_scales.append((part.input_scale or 0.0) * factor)
+        first += width
+    codes, others = whole["codes"], (whole.get(name) for name in ("scales", "zeros", "row_scales", "bias"))
+    return Packed(Weights._make((codes, *others, codes.shape[1], spec.in_features, num_outputs)), order, input_scales)
+
+
+def _converted(
+    spec: LinearWeight, part: LinearTensors, fp8_type: torch.dtype | None, factor: float
+) -> dict[str, Tensor]:
+    tensors = {"codes": part.weight} | ({} if part.bias is None else {"bias": part.bias})
+    if (scheme := spec.scheme) is None:
+        return tensors
+    assert part.scales is not None
+    if fp8_type is not None:
+        bits = part.weight.view(torch.uint8)
+        is_fnuz = fp8_type == torch.float8_e4m3fnuz
+        tensors["codes"] = (bits.masked_fill(bits == _NEGATIVE_ZERO, 0) if is_fnuz else bits).view(fp8_type)
+    if group_size(spec) is None:
+        tensors["row_scales"] = part.scales[:, 0] * factor
+    elif "fp4" in scheme.element:
+        tensors["scales"] = part.scales.view(torch.uint8).T
+    else:
+        tensors["scales"] = (part.scales * factor).to(getattr(torch, scheme.scale_dtype)).T
+    if scheme.element == "nvfp4":
+        tensors["row_scales"] = torch.full((len(part.weight),), part.global_scale, dtype=torch.float32)
+    if part.zeros is not None:
+        tensors["zeros"] = part.zeros.to(torch.int8 if scheme.bits == 4 else torch.int16).T
+    return tensors
