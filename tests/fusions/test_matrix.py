@@ -79,12 +79,13 @@ def test_a_dash_fuses_nothing_and_says_why(flag, prefix, variant, platform, tmp_
         assert any(flag in warning for warning in report["warnings"]) == bool(asked)
 
 
-def test_the_command_lists_exactly_these_cells_as_planned(command):
+def test_the_command_lists_exactly_these_cells(command):
     entries = json.loads(command("matrix", "--json").out)
     found = [(one["fusion"], one["variant"], one["platform"]) for one in entries if one["platform"] in PLATFORMS]
     on_one_device = [(flag, prefix + variant, platform) for flag, prefix, variant, platform in CELLS]
     assert sorted(found) == sorted(on_one_device + COLLECTIVE_CELLS)
-    assert all(one["kernel"] and one["evidence"] == "planned" for one in entries)
+    assert all(one["kernel"] for one in entries)
+    assert all(one["evidence"] == "planned" for one in entries if not one["kernel"].lower().startswith("triton"))
     assert {one["platform"] for one in json.loads(command("matrix", "--json", "--platform", "rocm").out)} == {
         "rocm_gfx942",
         "rocm_gfx950",

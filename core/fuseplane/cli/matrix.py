@@ -47,7 +47,7 @@ def support_matrix(wanted: str | None = None) -> tuple[list[str], list[Entry]]:
     for device in devices:
         cells: list[Cell] = plugins.collect("fuseplane_fusion_support", device)
         entries += [
-            Entry(cell.flag, device.platform, cell.variant, cell.kernel, PLANNED, cell.dtypes, cell.group_sizes)
+            Entry(cell.flag, device.platform, cell.variant, cell.kernel, cell.evidence, cell.dtypes, cell.group_sizes)
             for cell in cells
         ]
     return [device.platform for device in devices], sorted(entries, key=_row)
@@ -60,9 +60,10 @@ def as_markdown(platforms: list[str], entries: list[Entry]) -> str:
         table.append([name, *(", ".join(_label(one) for one in row if one.platform == p) or "-" for p in platforms)])
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     table.insert(1, ["-" * width for width in widths])
-    evidence = ", ".join(dict.fromkeys(entry.evidence for entry in entries)) or "none"
+    grades = sorted({entry.evidence for entry in entries} - {PLANNED})
+    evidence = "".join(f"{_mark(grade)} is {grade}, and " for grade in grades) + f"an unmarked cell is {PLANNED}"
     lines = [f"| {' | '.join(map(str.ljust, row, widths))} |" for row in table]
-    return "\n".join([*lines, "", f"Evidence for these cells: {evidence}."])
+    return "\n".join([*lines, "", f"Evidence: {evidence}."])
 
 
 def _row(entry: Entry) -> str:
@@ -72,7 +73,12 @@ def _row(entry: Entry) -> str:
 def _label(entry: Entry) -> str:
     """A limit is shown where it leaves one choice."""
     only = [str(limit[0]) for limit in (entry.dtypes, entry.group_sizes) if limit and len(limit) == 1]
-    return entry.variant.removeprefix("mla_") + "".join(f" ({one})" for one in only)
+    mark = [] if entry.evidence == PLANNED else [_mark(entry.evidence)]
+    return " ".join([entry.variant.removeprefix("mla_"), *(f"({one})" for one in only), *mark])
+
+
+def _mark(grade: str) -> str:
+    return f"[{grade[0].upper()}]"
 
 
 def _in_number_order(name: str) -> str:

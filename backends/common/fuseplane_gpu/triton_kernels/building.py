@@ -1,0 +1,68 @@
+"""Building kernels for a card that is not here, and reading what the compiler made of them."""
+
+import re
+import subprocess
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from types import SimpleNamespace
+from typing import Any
+from unittest.mock import patch
+
+from triton import knobs
+from triton.backends.compiler import GPUTarget
+from triton.compiler import CompiledKernel
+from triton.runtime import driver
+from triton.runtime.jit import JITFunction
+
+# The most that one program may have, in KiB. sm80's code also runs on sm86, which has sm89's amount.
+SHARED_KIB = {"sm80": 99, "sm89": 99, "sm90": 227, "sm100": 227, "gfx942": 64, "gfx950": 160}
+_MATRIX_INSTRUCTION = re.compile(r"\b(wgmma\.mma_async|tcgen05\.mma|mma\.sync|v_mfma)")
+
+
+@dataclass(frozen=True)
+class Build:
+    kernel: str
+    shared_bytes: int
+    registers: int  # of a thread
+    spilled_bytes: int  # of a thread: its stack, or its scratch memory
+    matrix_instructions: frozenset[str]
+
+
+@contextmanager
+def building(architecture: str) -> Iterator[list[Build]]:
+    """Inside, a launch builds its kernel and runs nothing, so tensors may be on `meta`. Yields the distinct builds."""
+    is_amd = architecture.startswith("gfx")
+    target = GPUTarget("hip", architecture, 64) if is_amd else GPUTarget("cuda", int(architecture[2:]), 32)
+    card = SimpleNamespace(
+        get_current_target=lambda: target, get_current_device=lambda: architecture, get_current_stream=lambda _: 0
+    )
+    launch, builds, seen = JITFunction.run, list[Build](), set[str]()
+
+    def run(kernel: JITFunction, *args: Any, **options: Any) -> None:
+        compiled = launch(kernel, *args, **options | {"warmup": True})
+        if compiled.hash not in seen:
+            seen.add(compiled.hash)
+            builds.append(_described(compiled, is_amd))
+
+    with patch.object(driver, "_active", card), patch.object(JITFunction, "run", run):
+        yield builds
+
+
+def _described(compiled: CompiledKernel, is_amd: bool) -> Build:
+    assembly = compiled.asm["amdgcn" if is_amd else "ptx"]
+    usage = assembly if is_amd else _resource_usage(compiled.asm["cubin"])
+    labels = (".vgpr_count:", ".private_segment_fixed_size:") if is_amd else ("REG:", "STACK:")
+    registers, spilled = (int(usage.partition(label)[2].split(maxsplit=1)[0]) for label in labels)
+    instructions = frozenset(_MATRIX_INSTRUCTION.findall(assembly))
+    return Build(compiled.name, compiled.metadata.shared, registers, spilled, instructions)
+
+
+def _resource_usage(cubin: bytes) -> str:
+    with TemporaryDirectory(prefix="fuseplane-") as folder:
+        path = Path(folder, "kernel.cubin")
+        path.write_bytes(cubin)
+        command = [knobs.nvidia.cuobjdump.path, "--dump-resource-usage", str(path)]
+        return subprocess.run(command, capture_output=True, text=True, check=True).stdout

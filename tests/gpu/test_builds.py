@@ -1,0 +1,180 @@
+"""The kernels build for each architecture, as models of real size launch them. `pytest -rP` shows the resources."""
+
+from functools import partial
+
+import pytest
+import torch
+from gpu.cards import ARCHITECTURES, Card, layer_of, random_part, spec_of, step_of
+
+from fuseplane import ops
+from fuseplane.backend import LinearWeight, QuantScheme, WeightScheme
+from fuseplane_gpu.triton_kernels.building import SHARED_KIB, building
+from fuseplane_gpu.triton_kernels.evidence import COMPILED
+
+LLAMAS = {"8B": (4096, 14336, 32), "70B": (8192, 28672, 64)}  # hidden size, MLP size, heads; 8 KV heads of 128
+DECODE, PREFILL = 1, 2048
+MATRIX_KERNELS = {"attention_kernel", "head_product_kernel", "linear_kernel", "grouped_kernel"}
+NEWEST = {"sm90": "wgmma.mma_async", "sm100": "tcgen05.mma"}
+FP8 = ("fp8_static", "fp8_token", "fp8_group")
+WEIGHTS = {
+    "int4": WeightScheme("int4", 128, scale_dtype="float16", has_zeros=True),
+    "int8": WeightScheme("int8", activations=QuantScheme("int8", "token")),
+    "fp8": WeightScheme("fp8", 128, 128, activations=QuantScheme("fp8", "group", 128)),
+    "fp8 rows": WeightScheme("fp8", activations=QuantScheme("fp8", "token")),
+    "nvfp4": WeightScheme("nvfp4", 16, scale_dtype="bfloat16"),
+    "mxfp4": WeightScheme("mxfp4", 32, scale_dtype="bfloat16"),
+}
+empty = partial(torch.empty, dtype=torch.bfloat16, device="meta")
+
+
+def quantizing(card, variant):
+    scheme = card.scheme(variant)
+    return {"scheme": scheme, "scale": card.static_scale(scheme, 1.0)}
+
+
+def narrow_variants(card):
+    """Those that the card has arithmetic for."""
+    return FP8 * bool(card.device.fp8) + ("nvfp4",) * (card.device.architecture == "sm100")
+
+
+def is_rocm(card):
+    return card.device.platform.startswith("rocm")
+
+
+def cache_for(card, layer, fp8=False, dtype=torch.bfloat16):
+    spec = spec_of([layer], dtype, max_seqs=256, max_context=8192, fp8=fp8)
+    cache = card.cache(spec)
+    cache.allocate(2**33 // cache.bytes_per_block, 0)
+    cache.plan(step_of(spec, [(0, 1)], [[0]], "meta"))
+    return cache
+
+
+def rotation(size, interleaved=False):
+    tensors = {"positions": empty(DECODE, dtype=torch.int32), "cos_sin": empty(8192, size, dtype=torch.float32)}
+    return tensors | {"head_size": size, "interleaved": interleaved}
+
+
+def two_norms(query_size, key_size):
+    weights = {"query_weight": empty(query_size), "key_weight": empty(key_size)}
+    return weights | {"query_eps": 1e-6, "key_eps": 1e-6, "round_first": True}
+
+
+def packed(card, scheme, depth, widths, **more):
+    spec = LinearWeight(tuple(map(str, widths)), widths, depth, torch.bfloat16, scheme=scheme, **more)
+    with torch.device("meta"):
+        part = random_part(scheme, widths[0], depth, spec.dtype)
+    return card.pack(spec, [part for _ in spec.modules()])
+
+
+def norms(card):
+    for hidden, _, _ in LLAMAS.values():
+        args = {"x": empty(PREFILL, hidden), "weight": empty(hidden), "eps": 1e-5, "round_first": True}
+        card.run(ops.rms_norm, **args)
+        for variant in FP8 * bool(card.device.fp8):
+            card.run(ops.add_rms_norm_quant, y=args["x"], **args, **quantizing(card, variant))
+    if card.device.fp8:
+        card.run(ops.rms_norm_quant, **args, **quantizing(card, "fp8_static"))
+    if is_rocm(card):
+        x = empty(PREFILL, 2880)  # GPT-OSS
+        card.run(ops.add_rms_norm_pad, x=x, y=x, weight=empty(2880), eps=1e-5, round_first=False, width=3072)
+        query, key, _ = empty(PREFILL, 2112).split([1536, 512, 64], 1)  # DeepSeek-V3
+        card.run(ops.dual_rms_norm, query=query, key=key, **two_norms(1536, 512))
+        card.run(ops.dual_rms_norm_quant, query=query, key=key, scheme=card.scheme(FP8[1]), **two_norms(1536, 512))
+
+
+def activations(card):
+    for hidden, inner, _ in LLAMAS.values():
+        card.run(ops.silu_and_mul, x=empty(PREFILL, 2 * inner))
+        for variant in narrow_variants(card):
+            card.run(ops.silu_and_mul_quant, x=empty(PREFILL, 2 * inner), **quantizing(card, variant))
+        for variant in (*narrow_variants(card), "int8_token"):
+            card.run(ops.quantize, x=empty(PREFILL, hidden), **quantizing(card, variant))
+
+
+def rotations(card):
+    for _, _, heads in LLAMAS.values():
+        query, key, value = empty(DECODE, (heads + 16) * 128).split([heads * 128, 1024, 1024], 1)
+        args, layer = {"query": query, "key": key} | rotation(128), layer_of(heads, 8, 128)
+        card.run(ops.rotary_embedding, **args)
+        for fp8 in (False, True):
+            cache_for(card, layer, fp8).write(layer, key, value)
+        if is_rocm(card):
+            card.run(ops.rope_write_kv, value=value, cache=cache_for(card, layer, True), layer=layer, **args)
+            args |= two_norms(128, 128)
+            card.run(ops.qk_norm_rope_write_kv, value=value, cache=cache_for(card, layer), layer=layer, **args)
+        else:
+            card.run(ops.qk_norm_rope, **args, **two_norms(128, 128))
+
+
+def attention(card):
+    for _, _, heads in LLAMAS.values():
+        layer = layer_of(heads, 8, 128)
+        for tokens in (DECODE, PREFILL):
+            cache_for(card, layer).attend(layer, empty(tokens, heads * 128), None)
+    layer = layer_of(64, 8, 64, window=128, softcap=30.0)  # every option at once, in the other 16-bit type
+    cache = cache_for(card, layer, fp8=True, dtype=torch.float16)
+    args = {"query": empty(PREFILL, 4096, dtype=torch.float16), "sinks": empty(64), "layer": layer}
+    if card.device.fp8:
+        card.run(ops.attention_quant, written=empty(0, 0), cache=cache, **args, **quantizing(card, "fp8_static"))
+    else:
+        cache.attend(**args)
+
+
+def latent_attention(card):
+    layer = layer_of(128, 1, 576, latent_size=512)  # DeepSeek-V3
+    args = {"cache": cache_for(card, layer), "layer": layer}
+    if is_rocm(card):
+        widths = {"query_latent": 128 * 512, "query_rope": 128 * 64, "latent": 512, "key_rope": 64}
+        inputs = {name: empty(DECODE, width) for name, width in widths.items()}
+        card.run(ops.rope_concat_write_latent, num_heads=128, **inputs, **args, **rotation(64, True))
+    args |= {"query": empty(DECODE, 128 * 576), "written": empty(0, 0), "value_weight": empty(128, 128, 512)}
+    card.run(ops.latent_attention, **args)
+    for variant in ["fp8_static"] if is_rocm(card) else set(narrow_variants(card)) - {"fp8_token"}:
+        card.run(ops.latent_attention_quant, **args, **quantizing(card, variant))
+
+
+def products(card):
+    for hidden, inner, _ in LLAMAS.values():
+        packed(card, None, hidden, (128256,), role="head")(empty(DECODE, hidden), torch.float32)
+        packed(card, WEIGHTS["int4"], hidden, (128256,), role="embedding").rows(empty(DECODE, dtype=torch.int32))
+        for name in ("int4", "int8", "fp8", "fp8 rows", "nvfp4"):
+            role = "head" if name == "fp8 rows" else "linear"  # which `torch._scaled_mm` leaves to us
+            weight = packed(card, WEIGHTS[name], hidden, (inner, inner), role=role)
+            for tokens in (DECODE, PREFILL):
+                x = empty(tokens, hidden)
+                if scheme := weight.activations:
+                    weight.on_quantized(*ops.quantize(x, scheme), None, x.dtype)
+                else:
+                    weight(x, x.dtype)
+
+
+def experts(card):
+    """GPT-OSS-20B's in decode, and an eighth of DeepSeek-V3's in prefill."""
+    cases = [("mxfp4", 2880, 2880, DECODE, 4, ops.ClampedGate(1.702, 7.0)), ("fp8", 7168, 2048, PREFILL, 8, None)]
+    for name, hidden, inner, tokens, top_k, gate in cases:
+        gate_up = packed(card, WEIGHTS[name], hidden, (inner, inner), num_experts=32)
+        down = packed(card, WEIGHTS[name], inner, (hidden,), num_experts=32)
+        choice = {
+            "weights": empty(tokens, top_k, dtype=torch.float32),
+            "chosen": empty(tokens, top_k, dtype=torch.int32),
+        }
+        card.run(ops.experts, x=empty(tokens, hidden), gate_up=gate_up, down=down, gate=gate, **choice)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("launch", [norms, activations, rotations, attention, latent_attention, products, experts])
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_kernels_build_within_the_cards_limits(architecture, launch, checked):
+    with building(architecture) as builds:
+        launch(Card(architecture, "meta", checked[COMPILED]))
+    assert builds
+    for build in builds:
+        print(
+            f"{architecture} {build.kernel}: {build.shared_bytes} B shared, {build.registers} registers, "
+            f"{build.spilled_bytes} B spilled, {' '.join(sorted(build.matrix_instructions)) or 'no matrix unit'}"
+        )
+    for build in builds:
+        assert build.shared_bytes <= SHARED_KIB[architecture] << 10, build
+        assert bool(build.matrix_instructions) == (build.kernel in MATRIX_KERNELS), build
+    if architecture in NEWEST and launch in (attention, products, experts):
+        assert any(NEWEST[architecture] in build.matrix_instructions for build in builds)
