@@ -61,10 +61,12 @@ def chats(llms: dict[bool, LLM]) -> dict[bool, list[float]]:
 
 def overhead(llms: dict[bool, LLM], rounds: int) -> dict[str, float]:
     """Prompts that share nothing, on both engines step for step, so that the machine's noise falls on both alike."""
-    rng, ratios = random.Random(3), []
+    rng, pool = random.Random(3), llms[True].engine.scheduler.blocks.pool
+    ratios: dict[str, list[float]] = {"growing": [], "full": []}  # a growing cache also pays for its new pages
     scheduling = dict.fromkeys(llms, 0.0)
     total = 0.0
-    for _ in range(rounds):
+    while len(ratios["full"]) < rounds:
+        phase = "full" if len(pool.references) == pool.num_blocks else "growing"
         prompts = [ids(rng, llms[True], 48) for _ in range(4)]
         spent = dict.fromkeys(llms, 0.0)
         for llm in llms.values():
@@ -75,9 +77,10 @@ def overhead(llms: dict[bool, LLM], rounds: int) -> dict[str, float]:
                 whole, kernels = timed_step(llms[caching])
                 spent[caching] += whole
                 scheduling[caching] += whole - kernels
-        ratios.append(spent[True] / spent[False])
+        ratios[phase].append(spent[True] / spent[False])
         total += spent[False]
-    return {"whole": statistics.median(ratios) - 1, "outside_kernels": (scheduling[True] - scheduling[False]) / total}
+    costs = {phase: statistics.median(values) - 1 for phase, values in ratios.items()}
+    return costs | {"scheduler": (scheduling[True] - scheduling[False]) / total}
 
 
 def timed_step(llm: LLM) -> tuple[float, float]:
@@ -127,7 +130,9 @@ def draw(path: Path, packed: dict[int, dict[str, float]], seconds: dict[bool, li
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--rounds", type=int, default=30, help="of the test in which nothing is shared")
+    parser.add_argument(
+        "--rounds", type=int, default=30, help="of the test in which nothing is shared, once the cache is full"
+    )
     parser.add_argument("--plot", type=Path, default=Path("paging.png"))
     args = parser.parse_args()
 
@@ -138,9 +143,8 @@ def main() -> None:
             f"blocks of {size:2}: {one['requests']:.1f} requests; real tokens fill {one['share']:.1%} of the cache and "
             f"{one['share_of_held']:.1%} of the held blocks, against {one['share_if_reserved']:.1%} if reserved"
         )
-    llms = {
-        caching: LLM(args.model, enable_prefix_caching=caching, disable_log_stats=True) for caching in (False, True)
-    }
+    budget = {"num_gpu_blocks_override": BUDGET_TOKENS // 16, "block_size": 16, "disable_log_stats": True}
+    llms = {caching: LLM(args.model, enable_prefix_caching=caching, **budget) for caching in (False, True)}
     seconds = chats(llms)
     without, with_it = (statistics.mean(seconds[caching]) for caching in (False, True))
     print(
@@ -148,7 +152,10 @@ def main() -> None:
         f"prefix caching and {1e3 * with_it:.0f} ms with it ({1 - with_it / without:.0%} less)"
     )
     cost = overhead(llms, args.rounds)
-    print(f"nothing shared: prefix caching costs {cost['whole']:+.2%}, {cost['outside_kernels']:+.2%} in the scheduler")
+    print(
+        f"nothing shared: prefix caching costs {cost['growing']:+.2%} while the cache grows and {cost['full']:+.2%} "
+        f"once it is full; {cost['scheduler']:+.2%} is in the scheduler"
+    )
     draw(args.plot, packed, seconds)
 
 

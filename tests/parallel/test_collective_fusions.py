@@ -102,10 +102,10 @@ def test_when_the_levels_turn_them_on(tmp_path, platform):
         report = report_of(model, platform, **{"tensor_parallel_size": 2} | settings)
         return {flag for flag in FLAGS if value_of(report, flag)}
 
-    expected = set() if platform in ("cuda_sm80", "cuda_sm89") else {"fuse_allreduce_rms"}
+    expected = set() if platform in ("cuda_sm80", "cuda_sm89", "cpu") else {"fuse_allreduce_rms"}
     assert on() == on(optimization_level=3) == expected
     assert on(optimization_level=1) == on(optimization_level=0) == on(tensor_parallel_size=1) == set()
-    assert on(without=[library]) == (expected if platform == "cpu" else set())
+    assert on(without=[library]) == set()
 
 
 @pytest.mark.parametrize(

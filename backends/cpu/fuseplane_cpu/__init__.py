@@ -43,13 +43,6 @@ def fuseplane_defaults(device: Device) -> Sequence[Default] | None:
             "the fused kernel suits a step of any length",
         ),
         Default("compilation_config.cudagraph_mode", "FULL", "one recording serves prompts too", from_level=2),
-        Default(
-            "compilation_config.pass_config.fuse_allreduce_rms",
-            True,
-            "there are several ranks",
-            from_level=2,
-            when=lambda setup: setup.settings.tensor_parallel_size > 1,
-        ),
         Default("kernel_config.enable_flashinfer_autotune", False, "the CPU has nothing to tune", is_required=True),
     ]
 

@@ -51,7 +51,8 @@ CELLS = (
     Cell("fuse_rope_kvcache", kernel="cpu_rope_write_kv"),
     Cell("fuse_qk_norm_rope_kvcache", kernel="cpu_qk_norm_rope_write_kv"),
     Cell("enable_qk_norm_rope_fusion", kernel="cpu_qk_norm_rope"),
-    Cell("fuse_allreduce_rms", kernel="cpu_shared_all_reduce_rms_norm", on_from_level=None),  # see the defaults
+    # It takes the norm that would otherwise fold into the next linear layer, and gains nothing over that.
+    Cell("fuse_allreduce_rms", kernel="cpu_shared_all_reduce_rms_norm", on_from_level=None),
     Cell("fuse_linear_act", kernel="cpu_fused_linear"),
     Cell("fuse_linear_residual", kernel="cpu_fused_linear"),
     Cell("fuse_norm_linear", kernel="cpu_fused_linear"),
