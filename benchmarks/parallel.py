@@ -35,8 +35,8 @@ def time_all_reduces(rank: int, port: int, listener: socket.socket | None) -> li
     plugins, placement = Plugins(), Placement(rank, 2, rank, 2)
     device = replace(plugins.choose_device("cpu", {}), placement=placement)
     runtime = plugins.first("fuseplane_runtime", device)
-    runtime.activate()
-    group = TorchGroup(placement, "gloo", (LOOPBACK, port), listener)
+    with runtime.active():
+        group = TorchGroup(placement, "gloo", (LOOPBACK, port), listener)
     group.all_reduce(torch.zeros(1))  # starts the process group
     (kernel,) = (one for one in plugins.collect("fuseplane_kernels", device) if one.op == ops.all_reduce.name)
 

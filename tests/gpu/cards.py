@@ -16,7 +16,7 @@ from fuseplane.backend import (
     Step,
 )
 from fuseplane.plugins import Plugins
-from fuseplane_gpu.triton_kernels import body
+from fuseplane_gpu.triton_kernels import TRITON
 from support.native import Kernels, assert_rounding_apart
 
 ARCHITECTURES = ("sm80", "sm89", "sm90", "sm100", "gfx942", "gfx950")
@@ -54,7 +54,7 @@ class Card(Kernels):
 
     def run(self, op, **given):
         if op is ops.qk_norm_rope_write_kv:  # no backend declares ours
-            return body("triton_qk_norm_rope_write_kv", op.name)(**given)
+            return TRITON.module("triton_qk_norm_rope_write_kv").qk_norm_rope_write_kv(**given)
         return super().run(op, **given)
 
     def _describe(self, name, arg):

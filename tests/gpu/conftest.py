@@ -4,14 +4,15 @@ import pytest
 import torch
 from gpu.cards import Card
 
-from fuseplane_gpu.triton_kernels import evidence
+from fuseplane_gpu import evidence
+from fuseplane_gpu.triton_kernels import TRITON
 
 _CHECKED = pytest.StashKey()
 
 
 def pytest_sessionfinish(session, exitstatus):
     if os.environ.get("FUSEPLANE_UPDATE_EVIDENCE") and exitstatus == pytest.ExitCode.OK:
-        evidence.write(session.config.stash.get(_CHECKED, {}))
+        evidence.write(TRITON, session.config.stash.get(_CHECKED, {}))
 
 
 @pytest.fixture(autouse=True)

@@ -8,7 +8,7 @@ from gpu.cards import Card
 
 from fuseplane.engine.rank import Rank
 from fuseplane.errors import PlatformError
-from fuseplane_gpu import triton_kernels
+from fuseplane_gpu import package, triton_kernels
 from fuseplane_gpu.backend import GpuBackend
 from support.logits import engine_logits, random_ids
 from support.plans import ON_RANDOM_WEIGHTS, write_config
@@ -74,7 +74,7 @@ def test_checkpoints(compare, name):
 
 
 def test_without_triton_the_error_names_the_extra(monkeypatch):
-    monkeypatch.setattr(triton_kernels, "find_spec", lambda _: None)
+    monkeypatch.setattr(package, "find_spec", lambda _: None)
     kernel = Card("sm90", "cpu", []).linear_kernel("torch_linear")
     with pytest.raises(PlatformError, match=r"torch_linear needs Triton; install fuseplane\[cuda\]"):
         kernel.pack(None, [], None)

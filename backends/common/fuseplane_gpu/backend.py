@@ -16,12 +16,16 @@ from fuseplane.backend import (
     Kernel,
     LinearKernel,
     Platform,
+    Runtime,
     Settings,
     Unavailable,
     hookimpl,
 )
+from fuseplane_gpu import evidence
 from fuseplane_gpu.declare import Declarations, planned
-from fuseplane_gpu.triton_kernels import evidence
+from fuseplane_gpu.package import Package
+from fuseplane_gpu.runtime import GpuRuntime
+from fuseplane_gpu.triton_kernels import TRITON
 
 GIB = 1 << 30
 
@@ -49,11 +53,13 @@ class GpuBackend:
         targets: Sequence[Target],
         find_card: Callable[[], Card | Unavailable],
         declare: Callable[[Device], Declarations],
+        adapters: Package,
         settings: Mapping[str, type[Settings]] | None = None,
     ) -> None:
         self._targets = targets
         self._find_card = find_card
         self._declare = declare
+        self._packages = (TRITON, adapters)
         self._settings = settings
 
     @hookimpl
@@ -79,6 +85,19 @@ class GpuBackend:
         return self._declared(device).defaults
 
     @hookimpl
+    def fuseplane_runtime(self, device: Device) -> Runtime | None:
+        return GpuRuntime(device) if self._serves(device) else None
+
+    @hookimpl
+    def fuseplane_emulator(self, device: Device) -> Runtime | None:
+        if not self._serves(device):
+            return None
+        TRITON.module("triton_rms_norm")  # says what to install
+        from fuseplane_gpu.emulator.runtime import EmulatedRuntime
+
+        return EmulatedRuntime(device, self._packages[1].stand_ins)
+
+    @hookimpl
     def fuseplane_attention_backends(self, device: Device) -> Sequence[AttentionBackend]:
         return self._declared(device).attention
 
@@ -92,10 +111,7 @@ class GpuBackend:
 
     @hookimpl
     def fuseplane_fusion_support(self, device: Device) -> Sequence[Cell]:
-        return [
-            replace(cell, evidence=evidence.level(cell.kernel, cell.variant.removeprefix("mla_"), device))
-            for cell in self._declared(device).cells
-        ]
+        return [evidence.graded(cell, device, self._packages) for cell in self._declared(device).cells]
 
     @hookimpl
     def fuseplane_communicator(self, device: Device) -> Communicator | None:

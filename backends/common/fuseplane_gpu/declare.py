@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, NoReturn
 
 from fuseplane.backend import (
@@ -16,7 +17,8 @@ from fuseplane.backend import (
     Site,
     TensorSpec,
 )
-from fuseplane_gpu.triton_kernels import MODULES, body
+from fuseplane_gpu.package import Package
+from fuseplane_gpu.triton_kernels import TRITON
 
 Check = Callable[[Any], str | None]  # the reason to decline a site, a weight or a cache
 SIXTEEN_BIT = ("float16", "bfloat16")
@@ -49,20 +51,26 @@ def first_reason(*checks: Check) -> Check:
     return lambda subject: next(filter(None, (check(subject) for check in checks)), None)
 
 
-def kernel(name: str, op: str, *checks: Check, priority: int = 0) -> Kernel:
-    load = (lambda *_: body(name, op)) if name in MODULES else planned(name)
+def kernel(name: str, op: str, *checks: Check, priority: int = 0, package: Package = TRITON) -> Kernel:
+    load = partial(package.load, name) if name in package.modules else planned(name)
     return Kernel(name, op, load, first_reason(*checks), priority)
 
 
-def linear(name: str, *checks: Check, **fields: Any) -> LinearKernel:
+def linear(name: str, *checks: Check, package: Package = TRITON, **fields: Any) -> LinearKernel:
     declared = LinearKernel(name, planned(name), first_reason(*checks), **fields)
-    if name not in MODULES:
+    if name not in package.modules:
         return declared
-    return replace(declared, pack=lambda spec, *rest: body(name, "Linear")(spec, *rest, declared.consumes(spec)))
+    return replace(declared, pack=lambda spec, *rest: package.module(name).Linear(spec, *rest, declared.consumes(spec)))
 
 
 def attention(
-    into: Declarations, name: str, *checks: Check, is_mla: bool = False, writes: Collection[str] = (), priority: int = 0
+    into: Declarations,
+    name: str,
+    *checks: Check,
+    is_mla: bool = False,
+    writes: Collection[str] = (),
+    priority: int = 0,
+    package: Package = TRITON,
 ) -> None:
     """An attention backend and, if it `writes` quantised output, the kernel that does so on its cache."""
 
@@ -71,10 +79,10 @@ def attention(
             return None
         return "it is for MLA" if is_mla else "it is not for MLA"
 
-    load = (lambda *args: body(name, "Cache")(*args)) if name in MODULES else planned(name)
+    load = (lambda *args: package.module(name).Cache(*args)) if name in package.modules else planned(name)
     into.attention.append(AttentionBackend(name, load, first_reason(kind, *checks), priority, tuple(writes)))
     op = "latent_attention_quant" if is_mla else "attention_quant"
-    into.kernels.append(kernel(name, op, cache_of(name), quantises(*writes), priority=priority))
+    into.kernels.append(kernel(name, op, cache_of(name), quantises(*writes), priority=priority, package=package))
 
 
 def cells(flag: str, kernels: Mapping[str, str], **fields: Any) -> list[Cell]:

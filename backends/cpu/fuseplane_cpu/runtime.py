@@ -4,6 +4,7 @@ import ctypes
 import logging
 import os
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from functools import cached_property
 from typing import Any
 
@@ -30,13 +31,14 @@ class CpuRuntime(Runtime):
         self.arena = Arena()
         self._workspaces: dict[str, torch.Tensor] = {}
 
-    def activate(self) -> None:
+    def active(self) -> AbstractContextManager[object]:
         if self._cpus:
             os.sched_setaffinity(0, self._cpus)  # before the first parallel region, whose threads inherit it
             self._cpus = []
         # The kernels borrow PyTorch's threads. Were the two counts to differ, OpenMP would keep making new ones.
         if torch.get_num_threads() != self.num_threads:
             torch.set_num_threads(self.num_threads)
+        return super().active()
 
     def close(self) -> None:
         self.arena, self._workspaces = Arena(), {}

@@ -6,6 +6,7 @@ from fuseplane.backend import NVFP4_ACTIVATIONS, Device, LinearWeight
 from fuseplane_gpu import collectives, nvidia, own
 from fuseplane_gpu.backend import GpuBackend, Target
 from fuseplane_gpu.declare import Declarations, cells, kernel, linear, needs, quantises, sixteen_bit
+from fuseplane_gpu.flashinfer import ADAPTERS
 
 
 def _nvfp4(weight: LinearWeight) -> str | None:
@@ -39,4 +40,6 @@ def declare(device: Device) -> Declarations:
     return declared
 
 
-BACKEND = GpuBackend([Target(nvidia.example("sm100", "NVIDIA B200", 180), ("cuda",))], nvidia.find_card, declare)
+BACKEND = GpuBackend(
+    [Target(nvidia.example("sm100", "NVIDIA B200", 180), ("cuda",))], nvidia.find_card, declare, ADAPTERS
+)

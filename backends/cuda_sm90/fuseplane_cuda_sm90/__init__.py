@@ -6,6 +6,7 @@ from fuseplane.backend import Device
 from fuseplane_gpu import collectives, nvidia, own
 from fuseplane_gpu.backend import GpuBackend, Target
 from fuseplane_gpu.declare import Declarations, cells, linear, needs, sixteen_bit
+from fuseplane_gpu.flashinfer import ADAPTERS
 
 
 def declare(device: Device) -> Declarations:
@@ -29,4 +30,4 @@ def declare(device: Device) -> Declarations:
 
 
 TARGET = Target(nvidia.example("sm90", "NVIDIA H100", 80), aliases=("cuda",), stands_for=("cuda",))
-BACKEND = GpuBackend([TARGET], nvidia.find_card, declare)
+BACKEND = GpuBackend([TARGET], nvidia.find_card, declare, ADAPTERS)

@@ -5,6 +5,7 @@ from fuseplane_gpu import collectives
 from fuseplane_gpu.backend import GIB, GpuBackend, Target
 from fuseplane_gpu.declare import Declarations
 from fuseplane_rocm_aiter import fusions, kernels
+from fuseplane_rocm_aiter.adapters import ADAPTERS
 from fuseplane_rocm_aiter.probe import AITER, NAMESPACE, RocmSettings, find_card
 
 _ALIASES = ("rocm", "rocm_aiter")
@@ -28,4 +29,4 @@ TARGETS = (
     Target(_example("gfx942", "AMD Instinct MI300X", 192, "e4m3fnuz"), _ALIASES, stands_for=_ALIASES),
     Target(_example("gfx950", "AMD Instinct MI350X", 288, "e4m3fn"), _ALIASES),
 )
-BACKEND = GpuBackend(TARGETS, find_card, declare, {NAMESPACE: RocmSettings})
+BACKEND = GpuBackend(TARGETS, find_card, declare, ADAPTERS, {NAMESPACE: RocmSettings})

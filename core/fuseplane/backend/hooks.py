@@ -42,6 +42,11 @@ def fuseplane_runtime(device: Device) -> Runtime | None:
     """A new runtime for one engine on this device."""
 
 
+@hookspec(firstresult=True)
+def fuseplane_emulator(device: Device) -> Runtime | None:
+    """For `--emulate=kernels`: a new runtime on which this device's own kernels run on the host, however slowly."""
+
+
 @hookspec
 def fuseplane_attention_backends(device: Device) -> Sequence[AttentionBackend] | None:
     """KV cache layouts, each with the attention that reads it."""

@@ -34,3 +34,4 @@ class Kernel:
     load: Callable[[Site, Runtime], Callable[..., Any]]  # the result is called like the op, with keywords
     declines: Callable[[Site], str | None] = accept_all  # the reason why not, or None to take the site
     priority: int = 0
+    is_invariant: bool = False  # a token's results are the same bits, whatever else is in the step

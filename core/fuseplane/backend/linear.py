@@ -122,3 +122,4 @@ class LinearKernel:
     serves_embeddings: bool = False
     serves_experts: bool = False
     input_width: Callable[[LinearWeight], int] = unpadded  # the graph pads its input to this, before any quantising
+    is_invariant: bool = False  # a token's results are the same bits, whatever else is in the step

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -81,11 +82,25 @@ class Default:
 class Runtime:
     """One engine's hold on its device. Kernels receive it when they load, so a subclass can carry their state."""
 
+    # Its kernels return before they finish. The engine then prepares each step while the one before it runs.
+    is_asynchronous = False
+
     def __init__(self, device: Device) -> None:
         self.device = device
 
-    def activate(self) -> None:
-        """Make the device current on the calling thread. Called before loading, and before each step."""
+    def active(self) -> AbstractContextManager[object]:
+        """Makes the device current on the calling thread. Loading and each step happen inside it."""
+        return nullcontext()
+
+    def host_tensor(self, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+        """Uninitialised host memory that the device can copy to and from while the host goes on."""
+        import torch
+
+        return torch.empty(tuple(shape), dtype=dtype, device="cpu")
+
+    def fence(self) -> Callable[[], None]:
+        """A function that waits for the work that the device has been given so far."""
+        return lambda: None
 
     def close(self) -> None:
         """Release whatever dropping the engine's tensors does not."""

@@ -3,19 +3,22 @@
 import os
 import sys
 from collections.abc import Sequence
+from importlib import import_module
+from importlib.util import find_spec
 
 from fuseplane import __version__
-from fuseplane.cli import backends, bench, chat, explain, generate, matrix
 from fuseplane.cli.flags import Parser
 from fuseplane.errors import FuseplaneError, SettingsError
+
+_COMMANDS = ("generate", "chat", "serve", "run_batch", "bench", "explain", "matrix", "backends", "check", "new_backend")
 
 
 def make_parser() -> Parser:
     parser = Parser(prog="fuseplane", description="An LLM inference engine in which hardware is a plugin.")
     parser.add_argument("--version", action="version", version=f"fuseplane {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for module in (generate, chat, bench, explain, matrix, backends):
-        module.register(commands)
+    for name in filter(find_spec, (f"{__name__}.{command}" for command in _COMMANDS)):
+        import_module(name).register(commands)
     return parser
 
 

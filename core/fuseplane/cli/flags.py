@@ -101,6 +101,8 @@ def add_flags(
         if flag not in parser._option_string_actions and (only is None or name in only):
             about = _help(field, (defaults or {}).get(name, field.default))
             group.add_argument(*_SHORT_FLAGS.get(name, []), flag, dest=name, help=about, **_form(name, field))
+            for word in _switch_words(field):
+                group.add_argument(f"{flag}={word}", dest=name, action="store_const", const=word, help=f"see {flag}")
 
 
 def flag_values(args: argparse.Namespace, known: Collection[str], below: Mapping[str, Any]) -> dict[str, Any]:
@@ -153,6 +155,12 @@ def _dotted_names(model: type[Settings]) -> Iterator[str]:
     for name, field in model.model_fields.items():
         inner: Any = field.annotation
         yield from (f"{name}.{one}" for one in _dotted_names(inner)) if name in GROUPS else [name]
+
+
+def _switch_words(field: FieldInfo) -> list[str]:
+    """What a switch may be set to, besides on and off. Each is a flag of its own, so none is taken for the model."""
+    options = get_args(field.annotation)
+    return [word for one in options if get_origin(one) is Literal for word in get_args(one)] if bool in options else []
 
 
 def _form(name: str, field: FieldInfo) -> dict[str, Any]:

@@ -69,7 +69,7 @@ def bind(
             Call(
                 site=site,
                 kernel=kernel.name,
-                run=op.reference if plan.settings.emulate else kernel.load(site, runtime),
+                run=op.reference if plan.settings.emulate is True else kernel.load(site, runtime),
                 inputs=inputs,
                 constants={name: resolve(arg) for name, arg in node.kwargs.items() if name not in inputs},
                 outputs=lifetimes.results[node],

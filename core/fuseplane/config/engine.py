@@ -59,7 +59,9 @@ class EngineSettings(Settings):
 
     # Platform and kernels.
     platform: str | None = Field(None, description="a name from `fuseplane backends`; by default detected")
-    emulate: bool = Field(False, description="run the platform's plan on this machine, on reference kernels")
+    emulate: bool | Literal["kernels"] = Field(
+        False, description="run the platform's plan on this machine, on reference kernels; or on its own, interpreted"
+    )
     without: list[str] = Field([], description="vendor libraries to treat as not installed")
     tensor_parallel_size: int = Field(1, ge=1, le=1024, description="devices that share the model, each with a process")
     distributed_executor_backend: Literal["mp", "ray"] = Field(

@@ -55,15 +55,18 @@ class Worker:
         return int(self._listener.getsockname()[1])
 
     def prepare(self, settings: EngineSettings, platform: str, placement: Placement) -> MemoryPlan:
-        device = self._plugins.choose_device(platform, settings.additional_config, settings.without, settings.emulate)
+        device = self._plugins.choose_device(
+            platform, settings.additional_config, settings.without, bool(settings.emulate)
+        )
         if settings.emulate:
             torch.set_num_threads(max(1, torch.get_num_threads() // placement.local_size))
         self._rank = Rank(settings, describe_model(settings), self._plugins, replace(device, placement=placement))
         return self._rank.plan_memory()
 
     def load(self, address: tuple[str, int], communicator: Communicator, memory: MemoryPlan) -> LoweringReport:
-        self._rank.runtime.activate()
-        self.group = TorchGroup(self._rank.runtime.device.placement, communicator.backend, address, self._listener)
+        runtime = self._rank.runtime
+        with runtime.active():
+            self.group = TorchGroup(runtime.device.placement, communicator.backend, address, self._listener)
         self._runner = self._rank.load(memory, self._rank.open_weights(), self.group)
         return self._rank.lowering.report
 

@@ -11,7 +11,6 @@ from fuseplane.backend import (
     LinearWeight,
     Program,
     Replay,
-    Runtime,
 )
 from fuseplane.compiler.bind import bind
 from fuseplane.compiler.lower import Lowering
@@ -25,7 +24,7 @@ from fuseplane.loading.sources import Source
 from fuseplane.loading.weights import load_weights, stored_weights
 from fuseplane.plugins import Plugins
 from fuseplane.reference.attention import REFERENCE_ATTENTION
-from fuseplane.reference.emulation import emulated_linear, host_device
+from fuseplane.reference.emulation import emulated_linear, host_device, make_runtime
 
 
 class Rank:
@@ -39,9 +38,8 @@ class Rank:
         self._device = host_device(device, plugins) if given.emulate else device
         if self._device.uses_host_memory:
             self._device = replace(self._device, memory_bytes=self._device.memory_bytes // device.placement.local_size)
-        attention = REFERENCE_ATTENTION if given.emulate else plan.selector.attention.chosen
-        own = None if given.emulate else plugins.first("fuseplane_runtime", self._device)
-        self.runtime: Runtime = own or Runtime(self._device)
+        attention = REFERENCE_ATTENTION if given.emulate is True else plan.selector.attention.chosen
+        self.runtime = make_runtime(self._device, plugins, given.emulate)
         self._cache = attention.load(plan.cache, self.runtime)
 
     def plan_memory(self) -> MemoryPlan:
@@ -55,10 +53,13 @@ class Rank:
         return source
 
     def load(self, memory: MemoryPlan, source: Source, group: Group | None = None) -> Runner:
+        with self.runtime.active():
+            return self._load(memory, source, group)
+
+    def _load(self, memory: MemoryPlan, source: Source, group: Group | None) -> Runner:
         plan, cache, runtime = self.plan, self._cache, self.runtime
         if plan.cache.fp8:
             cache.scales = [source.cache_scales(layer.module) for layer in plan.cache.layers]
-        runtime.activate()
         weights = load_weights(plan.weights, source, self._linear_kernel, runtime)
         cache.allocate(memory.num_blocks, memory.num_swap_blocks)
         staging = Staging(plan.cache, self._model.config.vocab_size, self._device)
@@ -70,7 +71,7 @@ class Rank:
 
     def _linear_kernel(self, weight: LinearWeight) -> LinearKernel:
         kernel = self.plan.selector.linear(weight).chosen
-        return emulated_linear(kernel) if self.plan.settings.emulate else kernel
+        return emulated_linear(kernel) if self.plan.settings.emulate is True else kernel
 
     def _replay(self, program: Program) -> Replay:
         if self.plan.settings.emulate:

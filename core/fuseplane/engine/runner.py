@@ -38,7 +38,10 @@ class Runner:
         return self.execute(step_data(batch, samplers, self.cache.spec.block_size))
 
     def execute(self, data: StepData) -> tuple[list[int], torch.Tensor]:
-        self.runtime.activate()
+        with self.runtime.active():
+            return self._execute(data)
+
+    def _execute(self, data: StepData) -> tuple[list[int], torch.Tensor]:
         transfers = data.transfers
         if transfers.swap_out:
             self.cache.swap_out(transfers.swap_out)

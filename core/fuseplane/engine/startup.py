@@ -25,10 +25,12 @@ if TYPE_CHECKING:
     from fuseplane.distributed.runner import ParallelRunner
 
 logger = logging.getLogger("fuseplane")
-_EMULATING = (
-    "EMULATING %s: its plan runs eagerly on this machine's CPU, on reference kernels. "
-    "No kernel of %s runs, and the speed says nothing about it"
-)
+_EMULATING = {
+    True: "EMULATING %s: its plan runs eagerly on this machine's CPU, on reference kernels. "
+    "No kernel of %s runs, and the speed says nothing about it",
+    "kernels": "EMULATING %s: its kernels are interpreted on this machine's CPU, and its libraries are stand-ins. "
+    "No %s device is used, and the speed says nothing about it",
+}
 
 
 @dataclass(frozen=True)
@@ -45,7 +47,7 @@ def start(given: EngineSettings) -> Started:
     seconds: dict[str, float] = {}
     with _timed(seconds, "configure"):
         plugins = Plugins()
-        device = plugins.choose_device(given.platform, given.additional_config, given.without, given.emulate)
+        device = plugins.choose_device(given.platform, given.additional_config, given.without, bool(given.emulate))
         for warning in device.warnings:
             logger.warning(warning)
         model = describe_model(given)
@@ -58,7 +60,7 @@ def start(given: EngineSettings) -> Started:
         for warning in rank.plan.warnings():
             logger.warning(warning)
         if given.emulate:
-            logger.warning(_EMULATING, device.platform, device.platform)
+            logger.warning(_EMULATING[given.emulate], device.platform, device.platform)
     with _timed(seconds, "tokenizer"):
         tokenizer = _tokenizer(given, model)
     with _timed(seconds, "load"):
@@ -104,9 +106,8 @@ def _log(started: Started, lowering: LoweringReport, seconds: dict[str, float]) 
     logger.info("platform %s%s: %s (%s)", device.platform, emulated, device.name, device.architecture)
     fused = Counter(site.fusion for site in plan.ranges[0].sites if site.outcome == "fused")
     logger.info("fusions at -O%d: %s", plan.settings.optimization_level, _counted(fused) or "none")
-    logger.info(
-        "kernels%s: %s", emulated and " in the plan, which references stand in for", _counted(plan.kernel_counts())
-    )
+    replaced = " in the plan, which references stand in for" if plan.settings.emulate is True else ""
+    logger.info("kernels%s: %s", replaced, _counted(plan.kernel_counts()))
     if lowering.num_compiled or lowering.num_loaded:
         logger.info("Inductor pieces: %d compiled, %d from the cache", lowering.num_compiled, lowering.num_loaded)
     logger.info(

@@ -3,7 +3,8 @@
 import os
 from dataclasses import replace
 
-from fuseplane.backend import Device, LinearKernel
+from fuseplane.backend import Device, LinearKernel, Runtime
+from fuseplane.errors import SettingsError
 from fuseplane.plugins import Plugins
 from fuseplane.reference.linear import ReferenceLinear
 
@@ -14,6 +15,14 @@ def host_device(planned: Device, plugins: Plugins) -> Device:
     memory = next((device.memory_bytes for device in found if device.uses_host_memory), None)
     memory = memory or os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2
     return replace(planned, torch_device="cpu", memory_bytes=memory)
+
+
+def make_runtime(device: Device, plugins: Plugins, emulate: bool | str) -> Runtime:
+    if emulate != "kernels":
+        return (None if emulate else plugins.first("fuseplane_runtime", device)) or Runtime(device)
+    if (runtime := plugins.first("fuseplane_emulator", device)) is None:
+        raise SettingsError(f"{device.platform} has no emulator for its kernels; use plain --emulate, or leave it out")
+    return runtime
 
 
 def emulated_linear(kernel: LinearKernel) -> LinearKernel:

@@ -3,14 +3,10 @@
 No launch depends on a value in a tensor: grids and tiles follow from shapes, so that a step can be captured.
 """
 
-from collections.abc import Callable
-from importlib import import_module
-from importlib.util import find_spec
-from typing import Any
+from pathlib import Path
 
-from fuseplane.backend import PlatformError
+from fuseplane_gpu.package import Package
 
-# The module that launches each kernel. A kernel for an op is the function of that op's name.
 MODULES = {
     "triton_rms_norm": "norms",
     "triton_rms_norm_quant": "norms",
@@ -33,10 +29,4 @@ MODULES = {
     "triton_weight_only_linear": "linear",
     "triton_experts": "experts",
 }
-
-
-def body(kernel: str, name: str) -> Callable[..., Any]:
-    """A function or class of the kernel's module, which is imported now, and Triton with it."""
-    if find_spec("triton") is None:
-        raise PlatformError(f"{kernel} needs Triton; install fuseplane[cuda] or fuseplane[rocm]")
-    return getattr(import_module(f"{__name__}.{MODULES[kernel]}"), name)
+TRITON = Package(__name__, Path(__file__).parent, MODULES, {})
