@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
@@ -84,6 +84,7 @@ class Runtime:
 
     # Its kernels return before they finish. The engine then prepares each step while the one before it runs.
     is_asynchronous = False
+    pins_memory = False  # the host tensors that a step is staged in should be pinned
 
     def __init__(self, device: Device) -> None:
         self.device = device
@@ -91,12 +92,6 @@ class Runtime:
     def active(self) -> AbstractContextManager[object]:
         """Makes the device current on the calling thread. Loading and each step happen inside it."""
         return nullcontext()
-
-    def host_tensor(self, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
-        """Uninitialised host memory that the device can copy to and from while the host goes on."""
-        import torch
-
-        return torch.empty(tuple(shape), dtype=dtype, device="cpu")
 
     def fence(self) -> Callable[[], None]:
         """A function that waits for the work that the device has been given so far."""
