@@ -148,7 +148,7 @@ class _AddLayer(argparse.Action):
 
 
 def _fields(model: type[Settings]) -> dict[str, FieldInfo]:
-    return {field.alias or name: field for name, field in model.model_fields.items()}
+    return {field.alias or name: field for name, field in model.model_fields.items() if not field.exclude}
 
 
 def _dotted_names(model: type[Settings]) -> Iterator[str]:
