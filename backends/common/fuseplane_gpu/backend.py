@@ -3,7 +3,6 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from importlib.util import find_spec
 
 from fuseplane.backend import (
     AttentionBackend,
@@ -23,6 +22,7 @@ from fuseplane.backend import (
 )
 from fuseplane_gpu import evidence
 from fuseplane_gpu.declare import Declarations, planned
+from fuseplane_gpu.installed import is_installed, why_unusable
 from fuseplane_gpu.package import Package
 from fuseplane_gpu.runtime import GpuRuntime
 from fuseplane_gpu.triton_kernels import TRITON
@@ -35,6 +35,9 @@ class Card:
     name: str
     architecture: str
     memory_bytes: int
+    nearest: str | None = None  # if no platform lists its architecture: the one whose plan it can run
+    without: frozenset[str] = frozenset()  # the vendor libraries that do not run on it
+    warnings: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -55,7 +58,10 @@ class GpuBackend:
         declare: Callable[[Device], Declarations],
         adapters: Package,
         settings: Mapping[str, type[Settings]] | None = None,
+        has_library: Callable[[str], bool] = is_installed,
     ) -> None:
+        """`has_library` says whether a name in an example's `libraries` is installed, and imports nothing."""
+        self._has_library = has_library
         self._targets = targets
         self._find_card = find_card
         self._declare = declare
@@ -132,18 +138,24 @@ class GpuBackend:
     def _declared(self, device: Device) -> Declarations:
         return self._declare(device) if self._serves(device) else Declarations()
 
-    def _probe(self, target: Target, options: Mapping[str, Settings]) -> Unavailable:
+    def _probe(self, target: Target, options: Mapping[str, Settings]) -> Device | Unavailable:
         example, card = target.example, self._find_card()
         if isinstance(card, Unavailable):
             return card
-        if card.architecture not in (example.architecture, *target.also_serves):
+        architecture, warnings = card.nearest or card.architecture, card.warnings
+        if architecture not in (example.architecture, *target.also_serves):
             return Unavailable(f"{card.name} is {card.architecture}, not {example.architecture}")
+        if architecture != card.architecture:
+            unlisted = f"{card.name} is {card.architecture}, which no backend lists"
+            warnings += (f"{unlisted}, so it gets the nearest plan that it can run: {example.platform}'s",)
         device = replace(
             example,
             name=card.name,
-            architecture=card.architecture,
+            architecture=architecture,
             memory_bytes=card.memory_bytes,
             options=options,
-            libraries=frozenset(filter(find_spec, example.libraries)),
+            libraries=frozenset(filter(self._has_library, example.libraries - card.without)),
+            warnings=warnings,
         )
-        return Unavailable(f"{card.name} is here, but running on a card is only planned in this version", device)
+        reason = why_unusable("rocm" if architecture.startswith("gfx") else "cuda")
+        return Unavailable(f"{card.name} is here, but {reason}", device) if reason else device

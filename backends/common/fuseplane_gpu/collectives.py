@@ -14,13 +14,20 @@ from fuseplane_gpu.declare import (
     sixteen_bit,
     whole_row,
 )
+from fuseplane_gpu.package import Package
+from fuseplane_gpu.triton_kernels import TRITON
 
 _SP_MIN_HIDDEN_SIZE = 8192
 _SP_MIN_BYTES = 8 << 20  # of each rank's share of the residual
 
 
 def all_reduce_fusion(
-    into: Declarations, device: Device, library: str, variants: tuple[str, ...], limits_mib: Mapping[int, float]
+    into: Declarations,
+    device: Device,
+    library: str,
+    variants: tuple[str, ...],
+    limits_mib: Mapping[int, float],
+    package: Package = TRITON,
 ) -> None:
     """`limits_mib` has the largest tensor that gains, for each number of ranks that the library takes."""
     name = f"{library}_all_reduce_rms_norm"
@@ -35,9 +42,9 @@ def all_reduce_fusion(
         return setup.settings.tensor_parallel_size > 1 and library in device.libraries
 
     checks = (needs(device, library), ranks, sixteen_bit, norms_alike, whole_row)
-    into.kernels.append(kernel(name, "all_reduce_rms_norm", *checks))
+    into.kernels.append(kernel(name, "all_reduce_rms_norm", *checks, package=package))
     if variants:
-        into.kernels.append(kernel(name, "all_reduce_rms_norm_quant", *checks, quantises(*variants)))
+        into.kernels.append(kernel(name, "all_reduce_rms_norm_quant", *checks, quantises(*variants), package=package))
     into.cells += cells("fuse_allreduce_rms", dict.fromkeys(("16", *variants), name))
     into.defaults += [
         Default(

@@ -1,5 +1,6 @@
 """The kernels that need no vendor's library: PyTorch's products, and ours in Triton."""
 
+from collections.abc import Collection
 from dataclasses import replace
 from functools import partial
 
@@ -12,11 +13,13 @@ from fuseplane_gpu.declare import (
     Declarations,
     attention,
     cache_of,
+    cells,
     kernel,
     linear,
     norms_alike,
     quantises,
     type_name,
+    whole_query,
     whole_row,
 )
 
@@ -58,6 +61,32 @@ def declare(device: Device, nvfp4: bool = False, mla_writes: tuple[str, ...] = (
         ),
     ]
     return own
+
+
+def fused_kernels(
+    into: Declarations, paged: Collection[str] = ("TRITON_ATTN",), latent: Collection[str] = ("TRITON_MLA",)
+) -> None:
+    """Ours for RoPE with the cache write, padding, and the dual norm. The backends named have `PagedCache`s."""
+    into.kernels += [
+        kernel("triton_rope_write_kv", "rope_write_kv", cache_of(*paged)),
+        kernel("triton_qk_norm_rope_write_kv", "qk_norm_rope_write_kv", cache_of(*paged), norms_alike),
+        kernel("triton_rope_concat_write_latent", "rope_concat_write_latent", cache_of(*latent)),
+        kernel("triton_add_rms_norm_pad", "add_rms_norm_pad", whole_row, norms_alike),
+        kernel("triton_dual_rms_norm", "dual_rms_norm", norms_alike),
+        kernel("triton_dual_rms_norm", "dual_rms_norm_quant", quantises("fp8_token"), whole_query, norms_alike),
+    ]
+
+
+def fused_cells(into: Declarations) -> None:
+    """The cells of `fused_kernels`, for a backend with none of its own. No level turns them on."""
+    for flag, name in {
+        "fuse_rope_kvcache": "triton_rope_write_kv",
+        "fuse_qk_norm_rope_kvcache": "triton_qk_norm_rope_write_kv",
+        "fuse_rope_kvcache_cat_mla": "triton_rope_concat_write_latent",
+        "fuse_act_padding": "triton_add_rms_norm_pad",
+        "fuse_mla_dual_rms_norm": "triton_dual_rms_norm",
+    }.items():
+        into.cells += cells(flag, {"16": name})
 
 
 def calibrated(device: Device, weight: LinearWeight) -> QuantScheme | None:

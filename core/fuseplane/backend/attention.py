@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 from fuseplane.backend.kernels import accept_all
 from fuseplane.backend.platform import Runtime
@@ -49,7 +49,13 @@ class KVCache(ABC):
     """The blocks of all layers. Making one allocates nothing.
 
     A slot that no running sequence has written may hold anything, NaN included.
+
+    A recorded step may be padded. Its extra tokens have slot -1 and belong to no sequence, and their results may be
+    anything. A recording keeps the addresses and Python values that it saw, so `write`, and `attend` in the steps that
+    `capture_support` names, read only tensors that stay in place: the step's, and those that `plan` rewrites.
     """
+
+    capture_support: Literal["never", "decode", "always"] = "never"  # in decode, each sequence has one token
 
     def __init__(self, spec: CacheSpec, runtime: Runtime) -> None:
         self.spec = spec

@@ -45,6 +45,12 @@ class Step:
     num_seqs: int = 0
     num_logit_rows: int = 0  # may be 0
     num_ranks: int = 1
+    host: Step | None = None  # if these tensors are on a device: those in host memory that they were copied from
+
+    @property
+    def on_host(self) -> Step:
+        """The same tensors, which can be read without waiting for the device. The counts are this step's alone."""
+        return self.host or self
 
     @property
     def counts(self) -> dict[str, int]:

@@ -38,6 +38,8 @@ class Sequences(NamedTuple):
 class PagedCache(KVCache):
     """One tensor with a row for each block, so that a block moves in one copy. A row has each layer's pages in turn."""
 
+    capture_support = "always"
+
     def __init__(self, spec: CacheSpec, runtime: Runtime) -> None:
         super().__init__(spec, runtime)
         self._dtype, self._scale_factor = fp8_storage(runtime.device) if spec.fp8 else (spec.dtype, 1.0)
