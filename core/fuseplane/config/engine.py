@@ -7,6 +7,7 @@ from pydantic import Field, field_validator
 
 from fuseplane.config.base import Settings, comma_separated
 from fuseplane.config.compilation import CompilationConfig, KernelConfig, nested_settings
+from fuseplane.config.speculative import SpeculativeConfig
 
 _DTYPE_ALIASES = {"half": "float16", "float": "float32", "bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
 
@@ -56,6 +57,10 @@ class EngineSettings(Settings):
     scheduler_delay_factor: float = Field(
         0.0, ge=0, description="while others decode, gather new prompts for this fraction of a prompt step's time"
     )
+    async_scheduling: bool = Field(True, description="on a device, prepare each step while the one before it runs")
+    speculative_config: dict[str, Any] | None = Field(
+        None, description='guess tokens ahead, and check them in one step: {"method": "ngram"} or {"model": DRAFT}'
+    )
 
     # Platform and kernels.
     platform: str | None = Field(None, description="a name from `fuseplane backends`; by default detected")
@@ -71,6 +76,9 @@ class EngineSettings(Settings):
         10, ge=1, description="seconds for which a rank may stall a step before it counts as hung"
     )
     attention_backend: str | None = Field(None, description="one that `fuseplane explain` names; by default the best")
+    batch_invariant: bool | None = Field(
+        None, description="a request's logits are the same bits in any batch; by default, if the best kernels allow it"
+    )
     disabled_kernels: list[str] = Field([], description="kernels to pass over, by name or pattern, such as 'cpu_*'")
     additional_config: dict[str, dict[str, Any]] = Field({}, description="backends' own settings, by namespace")
 
@@ -113,6 +121,14 @@ class EngineSettings(Settings):
     def _group_or_mode(cls, value: Any) -> Any:
         value = nested_settings(value)
         return {"mode": value} if isinstance(value, int) else value
+
+    @field_validator("speculative_config")
+    @classmethod
+    def _speculative(cls, value: dict[str, Any] | None) -> dict[str, Any] | None:
+        if value is not None:
+            given = {name: os.fspath(one) if isinstance(one, os.PathLike) else one for name, one in value.items()}
+            return SpeculativeConfig(**given).model_dump(exclude_unset=True)
+        return None
 
     @field_validator("kernel_config", mode="before")
     @classmethod

@@ -13,6 +13,7 @@ from fuseplane.distributed.launch import LocalLaunch
 from fuseplane.distributed.ray_launch import RayLaunch
 from fuseplane.distributed.workers import Workers
 from fuseplane.engine.memory import MemoryPlan
+from fuseplane.engine.pending import PendingTokens, Tokens
 from fuseplane.engine.sampler import SequenceSampler
 from fuseplane.engine.scheduler import Batch
 from fuseplane.engine.staging import step_data
@@ -24,6 +25,7 @@ class ParallelRunner:
     def __init__(self, settings: EngineSettings, plugins: Plugins, device: Device) -> None:
         """`settings` are as the user gave them: each rank works out the rest for its own device."""
         self._settings = settings
+        self._num_steps = 0
         self._ranks = range(settings.tensor_parallel_size)
         named = None if settings.emulate else plugins.first("fuseplane_communicator", device)
         communicator = named or Communicator()
@@ -44,9 +46,13 @@ class ParallelRunner:
             self.close()
             raise
 
-    def run(self, batch: Batch, samplers: Sequence[SequenceSampler]) -> tuple[list[int], "RemoteLogits"]:
+    def run(self, batch: Batch, samplers: Sequence[SequenceSampler]) -> tuple[Tokens, "RemoteLogits"]:
         data, timeout = step_data(batch, samplers, self._settings.block_size), self._settings.worker_timeout
-        return self._call_all("step", data, timeout=timeout)[0], RemoteLogits(self.workers, timeout)
+        tokens = self._call_all("step", data, timeout=timeout)[0]
+        number = self._num_steps = self._num_steps + 1
+        if tokens is None:
+            tokens = PendingTokens(lambda: self._call_all("tokens", self._num_steps - number, timeout=timeout)[0])
+        return tokens, RemoteLogits(self.workers, timeout)
 
     def check_health(self) -> None:
         self.workers.check()

@@ -19,6 +19,7 @@ from fuseplane.compiler.lower import LoweringReport
 from fuseplane.config import EngineSettings
 from fuseplane.distributed.group import TorchGroup
 from fuseplane.engine.memory import MemoryPlan
+from fuseplane.engine.pending import Tokens
 from fuseplane.engine.rank import Rank
 from fuseplane.engine.staging import StepData
 from fuseplane.errors import FuseplaneError
@@ -45,6 +46,7 @@ class Worker:
     def __init__(self) -> None:
         self.group: TorchGroup | None = None
         self._listener: socket.socket | None = None
+        self._tokens: tuple[Tokens, Tokens] = [], []  # of the last two steps
 
     def introduce(self) -> tuple[str, dict[str, str]]:
         self._plugins = Plugins()
@@ -70,9 +72,14 @@ class Worker:
         self._runner = self._rank.load(memory, self._rank.open_weights(), self.group)
         return self._rank.lowering.report
 
-    def step(self, data: StepData) -> list[int]:
+    def step(self, data: StepData) -> list[int] | None:
+        """None if the device is still at work."""
         tokens, self._logits = self._runner.execute(data)
-        return tokens
+        self._tokens = self._tokens[1], tokens
+        return tokens if isinstance(tokens, list) else None
+
+    def tokens(self, steps_since: int) -> list[int]:
+        return list(self._tokens[1 - steps_since])
 
     def logits(self, rows: Any) -> Any:
         return self._logits[rows].cpu().numpy()

@@ -34,7 +34,8 @@ class BlockManager:
         if self.prefix_caching and not sequence.num_computed_tokens:
             # A position whose logits are wanted must be computed, and the last one always is.
             is_scoring = sequence.num_scored_tokens < sequence.num_tokens_to_score
-            usable = sequence.num_scored_tokens if is_scoring else len(sequence.token_ids) - 1
+            reusable = len(sequence.token_ids) - max(sequence.num_unsure_tokens, 1)
+            usable = sequence.num_scored_tokens if is_scoring else reusable
             for index in range(usable // self.block_size):
                 if (block := self.pool.find(sequence.block_key(index, self.block_size))) is None:
                     break
@@ -75,10 +76,19 @@ class BlockManager:
         if self.prefix_caching:
             # Each layer writes all of a step's tokens before it reads any. A block can therefore be published as
             # soon as it is scheduled, and requests that arrive together compute their common prefix once.
-            for index in range(sequence.num_published_blocks, end // self.block_size):
+            sure = min(end, len(sequence.token_ids) - sequence.num_unsure_tokens)
+            for index in range(sequence.num_published_blocks, sure // self.block_size):
                 pool.publish(table[index], sequence.block_key(index, self.block_size))
                 sequence.num_published_blocks = index + 1
         return True
+
+    def retract(self, sequence: Sequence, num_tokens: int) -> None:
+        """Forget what was computed past this many tokens, from guesses that were wrong."""
+        if num_tokens < sequence.num_computed_tokens:
+            kept = self._blocks_for(num_tokens)
+            self.pool.release(sequence.block_table[kept:])
+            del sequence.block_table[kept:]
+            sequence.num_computed_tokens = num_tokens
 
     def evict(self, sequence: Sequence) -> bool:
         """Take a sequence's blocks, by way of the swap space if they fit there. Returns whether they did."""

@@ -2,17 +2,29 @@
 
 import time
 from dataclasses import asdict, replace
+from typing import NamedTuple
 
 import torch
 
 from fuseplane.config import EngineSettings
 from fuseplane.engine.intake import Intake
 from fuseplane.engine.logprobs import Rows, score
+from fuseplane.engine.pending import PendingTokens, Tokens
 from fuseplane.engine.request import Completion, Request
-from fuseplane.engine.scheduler import Batch, Scheduler
+from fuseplane.engine.scheduler import Scheduler
 from fuseplane.engine.sequence import Sequence
 from fuseplane.engine.startup import start
 from fuseplane.engine.stats import EngineStats, StatsLog
+
+
+class _Flight(NamedTuple):
+    """A step that has been started."""
+
+    sampled: list[Completion]
+    num_draws: list[int]  # for each of those
+    scored: list[tuple[Request, range]]  # prompt positions
+    tokens: Tokens
+    logits: Rows
 
 
 class Engine:
@@ -29,6 +41,8 @@ class Engine:
         self.intake = Intake(self.settings, self.model, self.tokenizer, self.memory.num_blocks * settings.block_size)
         self.scheduler = Scheduler(self.settings, self.memory.num_blocks, self.memory.num_swap_blocks)
         self._completions: dict[Sequence, Completion] = {}
+        self._speculator = started.speculator
+        self._flight: _Flight | None = None  # started ahead, and for the next call to finish
         self._totals = EngineStats(num_blocks=self.memory.num_blocks)
         self._log = None if settings.disable_log_stats else StatsLog()
 
@@ -45,7 +59,7 @@ class Engine:
         for completion in request.completions:
             if completion.finish_reason is None:
                 completion.finish("abort")
-            self._completions.pop(completion.sequence, None)
+            self._release(completion)
             self.scheduler.remove(completion.sequence)
         if not request.finished:
             request.metrics.finished_time = time.monotonic()
@@ -55,32 +69,26 @@ class Engine:
         counters = self.scheduler.counters
         self.scheduler = Scheduler(self.settings, self.memory.num_blocks, self.memory.num_swap_blocks)
         self.scheduler.counters = counters
-        self._completions = {}
+        self._completions, self._flight = {}, None
+        if self._speculator:
+            self._speculator.reset()
 
     def step(self) -> list[Request]:
         """Run one batch. Returns the requests that gained a token."""
         begin = time.monotonic()
-        batch = self.scheduler.schedule()
-        if not batch.chunks:
+        flight, self._flight = self._flight or self._start({}), None
+        if flight is None:
             assert not self.has_work, "the scheduler is stuck"
             return []
-        sampled = [self._completions[chunk.sequence] for chunk in batch.chunks if chunk.samples]
-        tokens, logits = self.runner.run(batch, [completion.sampler for completion in sampled])
-        self.scheduler.complete(batch)
-        self._score(batch, sampled, tokens, logits)
+        if isinstance(flight.tokens, PendingTokens) and self._may_run_ahead(flight):
+            self._flight = self._start(self._hold_places(flight))
+        changed = self._absorb(flight)
         now = time.monotonic()
-        for completion, token in zip(sampled, tokens, strict=True):
-            if completion.request.metrics.first_token_time is None:
-                self._prompt_computed(completion, now)
-            completion.append(token)
-            if completion.finish_reason is not None:
-                self._retire(completion, now)
         self._totals.num_steps += 1
-        self._totals.generated_tokens += len(tokens)
-        self._totals.busy_seconds += time.monotonic() - begin
+        self._totals.busy_seconds += now - begin
         if self._log and self._log.is_due(now):
             self._log.write(self.stats(), now)
-        return list(dict.fromkeys(completion.request for completion in sampled))
+        return changed
 
     def check_health(self) -> None:
         """Raises `EngineDeadError` if a worker has gone."""
@@ -101,6 +109,73 @@ class Engine:
         self.reset()
         self.runner.close()
         del self.runner
+        if self._speculator:
+            self._speculator.guesser.close()
+
+    def _start(self, carried: dict[Sequence, int]) -> _Flight | None:
+        batch, completions = self.scheduler.schedule(), self._completions
+        if not batch.chunks:
+            return None
+        batch.carried = carried
+        sampled = [completions[chunk.sequence] for chunk in batch.chunks if chunk.samples]
+        if self._speculator and (guesses := self._speculator.guess(sampled, batch.num_tokens)):
+            self.scheduler.add_guesses(batch, {one.sequence: tokens for one, tokens in guesses.items()})
+        tokens, logits = self.runner.run(batch, [completion.sampler for completion in sampled])
+        self.scheduler.complete(batch)
+        scored = [(completions[chunk.sequence].request, chunk.scored) for chunk in batch.chunks if chunk.scored]
+        return _Flight(sampled, [chunk.samples for chunk in batch.chunks if chunk.samples], scored, tokens, logits)
+
+    def _may_run_ahead(self, flight: _Flight) -> bool:
+        """The next step overwrites this one's logits, and is prepared without knowing its tokens."""
+        settings = self.settings
+        if not settings.async_scheduling or settings.scheduler_delay_factor or self._speculator or flight.scored:
+            return False
+        return not any(one.sampler.is_stateful or one.request.params.logprobs is not None for one in flight.sampled)
+
+    def _hold_places(self, flight: _Flight) -> dict[Sequence, int]:
+        """Give each sequence that may go on a place for its token, which the device fills in."""
+        rows = {}
+        for row, completion in enumerate(flight.sampled):
+            if completion.finish_reason is None and len(completion.token_ids) + 1 < completion.request.max_tokens:
+                completion.sequence.add_unsure([0])
+                rows[completion.sequence] = row
+        return rows
+
+    def _absorb(self, flight: _Flight) -> list[Request]:
+        tokens, changed, drawn = list(flight.tokens), {}, []
+        now, first_row = time.monotonic(), 0
+        for completion, num_draws in zip(flight.sampled, flight.num_draws, strict=True):
+            if completion.finish_reason is None:  # or else it ended while this step ran
+                request, before = completion.request, len(completion.token_ids)
+                if request.metrics.first_token_time is None:
+                    self._prompt_computed(completion, now)
+                self._append(completion, tokens[first_row : first_row + num_draws])
+                self._totals.generated_tokens += len(completion.token_ids) - before
+                if request.params.logprobs is not None:
+                    drawn += [(completion, *one) for one in enumerate(completion.token_ids[before:], first_row)]
+                changed[request] = None
+            first_row += num_draws
+        if drawn or flight.scored:
+            self._score(flight, drawn)
+        for completion in flight.sampled:
+            if completion.finish_reason is not None and completion.sequence in self._completions:
+                self._retire(completion, now)
+        return list(changed)
+
+    def _append(self, completion: Completion, tokens: list[int]) -> None:
+        """Each token after the first was drawn on the assumption that the guess before it is right."""
+        sequence = completion.sequence
+        guesses = sequence.take_unsure() if sequence.num_unsure_tokens else []
+        completion.append(tokens[0])
+        if self._speculator and guesses:
+            hits = 0
+            while hits < len(guesses) and guesses[hits] == tokens[hits] and completion.finish_reason is None:
+                hits += 1
+                completion.append(tokens[hits])
+            self.scheduler.blocks.retract(sequence, len(sequence.token_ids) - 1)
+            self._speculator.learn(completion, len(guesses), hits)
+            self._totals.guessed_tokens += len(guesses)
+            self._totals.accepted_tokens += hits
 
     def _launch(self, request: Request, index: int, parent: Sequence | None) -> None:
         completion = Completion(request, index, self.tokenizer, self.model.config.vocab_size)
@@ -120,7 +195,7 @@ class Engine:
 
     def _retire(self, completion: Completion, now: float) -> None:
         request = completion.request
-        del self._completions[completion.sequence]
+        self._release(completion)
         if request.keeps_blocks:
             self.scheduler.park(completion.sequence)
         else:
@@ -130,19 +205,23 @@ class Engine:
         if request.num_finished == request.params.n:
             request.metrics.finished_time = now
 
-    def _score(self, batch: Batch, sampled: list[Completion], tokens: list[int], logits: Rows) -> None:
-        rows = [row for row, completion in enumerate(sampled) if completion.request.params.logprobs is not None]
-        if rows:
-            counts = [sampled[row].request.params.logprobs or 0 for row in rows]
-            found = score(logits, rows, [tokens[row] for row in rows], counts, self.tokenizer)
-            for row, scores in zip(rows, found, strict=True):
-                sampled[row].logprobs.append(scores)
-        first_row = len(sampled)
-        for sequence, _, _, scored, _ in batch.chunks:
-            if scored:
-                request = self._completions[sequence].request
-                rows = list(range(first_row, first_row + len(scored)))
-                next_tokens = request.prompt_token_ids[scored.start + 1 : scored.stop + 1]
-                counts = [request.params.prompt_logprobs or 0] * len(rows)
-                request.prompt_logprobs += score(logits, rows, next_tokens, counts, self.tokenizer)
-                first_row += len(rows)
+    def _release(self, completion: Completion) -> None:
+        self._completions.pop(completion.sequence, None)
+        if self._speculator:
+            self._speculator.forget(completion)
+
+    def _score(self, flight: _Flight, drawn: list[tuple[Completion, int, int]]) -> None:
+        """`drawn` has the completion, the row and the token of each token that wants logprobs."""
+        if drawn:
+            completions, rows, tokens = zip(*drawn, strict=True)
+            counts = [completion.request.params.logprobs or 0 for completion in completions]
+            found = score(flight.logits, rows, tokens, counts, self.tokenizer)
+            for completion, scores in zip(completions, found, strict=True):
+                completion.logprobs.append(scores)
+        first_row = sum(flight.num_draws)
+        for request, scored in flight.scored:
+            next_tokens = request.prompt_token_ids[scored.start + 1 : scored.stop + 1]
+            counts = [request.params.prompt_logprobs or 0] * len(scored)
+            scored_rows = range(first_row, first_row + len(scored))
+            request.prompt_logprobs += score(flight.logits, scored_rows, next_tokens, counts, self.tokenizer)
+            first_row += len(scored)

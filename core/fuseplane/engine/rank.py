@@ -62,7 +62,7 @@ class Rank:
             cache.scales = [source.cache_scales(layer.module) for layer in plan.cache.layers]
         weights = load_weights(plan.weights, source, self._linear_kernel, runtime)
         cache.allocate(memory.num_blocks, memory.num_swap_blocks)
-        staging = Staging(plan.cache, self._model.config.vocab_size, self._device)
+        staging = Staging(plan.cache, self._model.config.vocab_size, runtime)
         replays = {
             part.tokens[1]: self._replay(bind(plan, part, weights, cache, staging.step, runtime, group))
             for part in plan.ranges

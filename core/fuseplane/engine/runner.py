@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 import torch
 
 from fuseplane.backend import Group, KVCache, Replay, Runtime
+from fuseplane.engine.pending import Tokens
 from fuseplane.engine.sampler import SequenceSampler
 from fuseplane.engine.scheduler import Batch
 from fuseplane.engine.staging import Staging, StepData, step_data
@@ -33,15 +34,15 @@ class Runner:
         """The one for the step that is staged."""
         return self._replays[bisect_left(self._limits, self._staging.step.num_tokens)]
 
-    def run(self, batch: Batch, samplers: Sequence[SequenceSampler]) -> tuple[list[int], torch.Tensor]:
+    def run(self, batch: Batch, samplers: Sequence[SequenceSampler]) -> tuple[Tokens, torch.Tensor]:
         """The sampled tokens, and the logits in `StepData`'s order of rows, which last until the next run."""
         return self.execute(step_data(batch, samplers, self.cache.spec.block_size))
 
-    def execute(self, data: StepData) -> tuple[list[int], torch.Tensor]:
+    def execute(self, data: StepData) -> tuple[Tokens, torch.Tensor]:
         with self.runtime.active():
             return self._execute(data)
 
-    def _execute(self, data: StepData) -> tuple[list[int], torch.Tensor]:
+    def _execute(self, data: StepData) -> tuple[Tokens, torch.Tensor]:
         transfers = data.transfers
         if transfers.swap_out:
             self.cache.swap_out(transfers.swap_out)
@@ -54,7 +55,7 @@ class Runner:
             self._group.num_tokens = self._staging.step.num_tokens
         self.cache.plan(self._staging.step)
         logits, tokens = self.replay()
-        return tokens[: data.num_sampled].tolist(), logits
+        return self._staging.receive(tokens, data.num_sampled), logits
 
     def check_health(self) -> None:
         """Nothing here can die while this process lives."""

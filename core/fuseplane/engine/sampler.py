@@ -1,6 +1,6 @@
 """One sequence's sampling state: its source of randomness, and the edits that it makes to logits."""
 
-from collections.abc import Iterable, Set
+from collections.abc import Collection, Set
 from hashlib import blake2b
 
 import numpy as np
@@ -22,7 +22,7 @@ class SequenceSampler:
         params: SamplingParams,
         seed: int,
         index: int,
-        prompt_ids: Iterable[int],
+        prompt_ids: Collection[int],
         stop_ids: Set[int],
         vocab_size: int,
     ) -> None:
@@ -32,6 +32,7 @@ class SequenceSampler:
         self.min_p = params.min_p
         self._params = params
         self._stream = int.from_bytes(blake2b(f"{seed:x} {index}".encode(), digest_size=8).digest(), "little")
+        self._prompt_length = len(prompt_ids)
         self._num_drawn = 0
         self._counts: dict[int, int] = {}
         self._penalises = bool(params.repetition_penalty != 1 or params.presence_penalty or params.frequency_penalty)
@@ -48,9 +49,13 @@ class SequenceSampler:
             self._edit(token, _REPETITION, params.repetition_penalty)
 
     @property
-    def key(self) -> int:
-        """The randomness of the next draw, as a signed 64-bit number: SplitMix64 of the draw's number."""
-        bits = (self._stream + self._num_drawn * 0x9E3779B97F4A7C15) & _MASK
+    def is_stateful(self) -> bool:
+        """Its next edits depend on the token that is drawn now, so nothing can be sampled ahead of that."""
+        return self._penalises or self._num_drawn < self._params.min_tokens
+
+    def key(self, position: int) -> int:
+        """The randomness that draws the token there, as a signed 64-bit number: SplitMix64 of the draw's number."""
+        bits = (self._stream + (position - self._prompt_length) * 0x9E3779B97F4A7C15) & _MASK
         bits = (bits ^ bits >> 30) * 0xBF58476D1CE4E5B9 & _MASK
         bits = (bits ^ bits >> 27) * 0x94D049BB133111EB & _MASK
         return (bits ^ bits >> 31) - (1 << 63)

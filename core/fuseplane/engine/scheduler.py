@@ -2,8 +2,8 @@
 
 import time
 from collections import OrderedDict
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from fuseplane.config import EngineSettings
@@ -22,7 +22,7 @@ class Chunk(NamedTuple):
     start: int
     end: int
     scored: range  # the prompt positions among them whose logits are wanted
-    samples: bool  # it reaches the sequence's last token
+    samples: int  # at this many of its last positions: 1 if it reaches the sequence's last token, and 1 for each guess
 
 
 @dataclass
@@ -30,6 +30,8 @@ class Batch:
     chunks: list[Chunk]
     transfers: Transfers
     num_tokens: int
+    # The sequences whose last token the step before is still sampling, each with its row there.
+    carried: Mapping[Sequence, int] = field(default_factory=dict)
 
 
 @dataclass
@@ -97,6 +99,19 @@ class Scheduler:
         return Batch(
             self._chunks, self.blocks.take_transfers(), self.settings.max_num_batched_tokens - self._tokens_left
         )
+
+    def add_guesses(self, batch: Batch, guesses: Mapping[Sequence, list[int]]) -> None:
+        """Lengthen the chunks of the batch just scheduled, as far as there is room. No sequence gives way for that."""
+        for index, (sequence, start, end, scored, _) in enumerate(batch.chunks):
+            if tokens := guesses.get(sequence, [])[: min(self._tokens_left, self._scores_left)]:
+                sequence.add_unsure(tokens)
+                if not self.blocks.extend(sequence, end + len(tokens)):
+                    sequence.take_unsure()
+                    continue
+                batch.chunks[index] = Chunk(sequence, start, end + len(tokens), scored, 1 + len(tokens))
+                batch.num_tokens += len(tokens)
+                self._tokens_left -= len(tokens)
+                self._scores_left -= len(tokens)
 
     def complete(self, batch: Batch) -> None:
         """Record that the batch has run. The caller then appends each sampled token, or removes its sequence."""

@@ -15,6 +15,7 @@ class Sequence:
         "num_published_blocks",
         "num_scored_tokens",
         "num_tokens_to_score",
+        "num_unsure_tokens",
         "swap_table",
         "token_ids",
     )
@@ -30,7 +31,18 @@ class Sequence:
         # For prompt_logprobs: the leading positions whose logits are wanted, and those already given.
         self.num_tokens_to_score = len(self.token_ids) - 1 if scores_prompt else 0
         self.num_scored_tokens = 0
+        self.num_unsure_tokens = 0  # at the end: guesses, or the place of a token that a running step is sampling
         self._block_keys: list[bytes] = []
+
+    def add_unsure(self, token_ids: list[int]) -> None:
+        self.token_ids.extend(token_ids)
+        self.num_unsure_tokens += len(token_ids)
+
+    def take_unsure(self) -> list[int]:
+        first = len(self.token_ids) - self.num_unsure_tokens
+        taken, self.num_unsure_tokens = self.token_ids[first:].tolist(), 0
+        del self.token_ids[first:]
+        return taken
 
     def block_key(self, index: int, block_size: int) -> bytes:
         """Names a full block's content, which depends on every token up to its end."""

@@ -2,14 +2,17 @@
 
 from array import array
 from collections.abc import Sequence
+from functools import partial
+from itertools import cycle
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from fuseplane.backend import CacheSpec, Device, Sampling, Step
+from fuseplane.backend import CacheSpec, Runtime, Sampling, Step
 from fuseplane.engine.blocks import Transfers
+from fuseplane.engine.pending import PendingTokens, Tokens
 from fuseplane.engine.sampler import SequenceSampler
 from fuseplane.engine.scheduler import MAX_SCORED_TOKENS, Batch
 
@@ -29,6 +32,8 @@ def _layout(cache: CacheSpec, vocab_size: int) -> dict[str, tuple[tuple[int, ...
         "context_lens": ((seqs,), torch.int32),
         "block_tables": ((seqs, -(-cache.max_context // cache.block_size)), torch.int32),
         "logit_rows": ((rows,), torch.int32),
+        "carried_to": ((seqs,), torch.int64),
+        "carried_from": ((seqs,), torch.int64),
         "temperature": ((rows,), torch.float32),
         "top_k": ((rows,), torch.int32),
         "top_p": ((rows,), torch.float32),
@@ -62,7 +67,10 @@ def step_data(batch: Batch, samplers: Sequence[SequenceSampler], block_size: int
     positions: list[int] = []
     slots: list[int] = []
     scored_rows: list[int] = []
-    starts, lengths, sampled_rows, tables = [0], [], [], []
+    sampled_rows: list[int] = []
+    draws: list[tuple[SequenceSampler, int]] = []  # for each sampled row, with the position that it fills
+    starts, lengths, tables, carried = [0], [], [], []
+    remaining = iter(samplers)
     for sequence, start, end, scored, samples in batch.chunks:
         table, shift = sequence.block_table, len(token_ids) - start
         token_ids += sequence.token_ids[start:end]
@@ -74,20 +82,28 @@ def step_data(batch: Batch, samplers: Sequence[SequenceSampler], block_size: int
         if scored:
             scored_rows += range(scored.start + shift, scored.stop + shift)
         if samples:
-            sampled_rows.append(end - 1 + shift)
-    columns = _sampling_columns(samplers, len(scored_rows))
+            sampler = next(remaining)
+            for position in range(end - samples, end):
+                sampled_rows.append(position + shift)
+                draws.append((sampler, position + 1))
+            if sequence in batch.carried:
+                carried.append((end - 1 + shift, batch.carried[sequence]))
+    columns = _sampling_columns(draws, len(scored_rows))
+    if carried:
+        columns["carried_to"], columns["carried_from"] = zip(*carried, strict=True)
     columns.update(token_ids=token_ids, positions=positions, slots=slots, logit_rows=sampled_rows + scored_rows)
     columns.update(query_starts=starts, context_lens=lengths)
-    return StepData(columns, tables, batch.transfers, len(samplers))
+    return StepData(columns, tables, batch.transfers, len(draws))
 
 
-def _sampling_columns(samplers: Sequence[SequenceSampler], num_scored: int) -> dict[str, Any]:
+def _sampling_columns(draws: Sequence[tuple[SequenceSampler, int]], num_scored: int) -> dict[str, Any]:
+    samplers = [sampler for sampler, _ in draws]
     columns: dict[str, Any] = {"temperature": [sampler.temperature for sampler in samplers] + [0.0] * num_scored}
     if any(columns["temperature"]):
         columns["top_k"] = [sampler.top_k for sampler in samplers]
         columns["top_p"] = [sampler.top_p for sampler in samplers]
         columns["min_p"] = [sampler.min_p for sampler in samplers]
-        columns["keys"] = [sampler.key for sampler in samplers]
+        columns["keys"] = [sampler.key(position) for sampler, position in draws]
     starts, tokens, values = [0], [], []
     for sampler in samplers:
         if edits := sampler.edits:
@@ -101,27 +117,54 @@ def _sampling_columns(samplers: Sequence[SequenceSampler], num_scored: int) -> d
 
 
 class Staging:
-    """Owns the `Step`."""
+    """Owns the `Step`, and brings its sampled tokens back. On an asynchronous runtime neither way makes the host wait."""
 
-    def __init__(self, cache: CacheSpec, vocab_size: int, device: Device) -> None:
-        layout = _layout(cache, vocab_size)
-        self._host = {name: torch.empty(shape, dtype=dtype, device="cpu") for name, (shape, dtype) in layout.items()}
+    def __init__(self, cache: CacheSpec, vocab_size: int, runtime: Runtime) -> None:
+        self._runtime, device = runtime, runtime.device
+        layout, on_host = _layout(cache, vocab_size), partial(torch.empty, device="cpu", pin_memory=runtime.pins_memory)
+        self._host = {name: on_host(shape, dtype=dtype) for name, (shape, dtype) in layout.items()}
         self._arrays: dict[str, NDArray[Any]] = {name: tensor.numpy() for name, tensor in self._host.items()}
-        self._mirrors = (
-            {} if device.uses_host_memory else {name: one.to(device.torch_device) for name, one in self._host.items()}
-        )
+        self._mirrors: dict[str, torch.Tensor] = {}
+        if runtime.is_asynchronous or not device.uses_host_memory:
+            on_device = partial(torch.zeros, device=device.torch_device)
+            self._mirrors = {name: on_device(shape, dtype=dtype) for name, (shape, dtype) in layout.items()}
+            self._sampled = on_device(max_logit_rows(cache), dtype=torch.int32)  # by the last step
+            self._arrivals = cycle([on_host(max_logit_rows(cache), dtype=torch.int32) for _ in range(2)])
+        self._wait_for_copies = runtime.fence()
         tensors: dict[str, Any] = self._host | self._mirrors
         sampling = Sampling(**{name: tensors.pop(name) for name in Sampling.__dataclass_fields__})
+        self._carried = tensors.pop("carried_to"), tensors.pop("carried_from")
         self.step = Step(**tensors, sampling=sampling, num_ranks=device.placement.size)
 
     def fill(self, data: StepData) -> None:
         columns, tables = data.columns, self._arrays["block_tables"]
+        self._wait_for_copies()
         for name, values in columns.items():
             self._arrays[name][: len(values)] = values
         for row, table in enumerate(data.block_tables):
             tables[row, : len(table)] = table
         if self._mirrors:
-            for name, values in (*columns.items(), ("block_tables", data.block_tables)):
-                self._mirrors[name][: len(values)] = self._host[name][: len(values)]
+            self._send(data)
         self.step.num_tokens, self.step.num_seqs = len(columns["token_ids"]), len(data.block_tables)
         self.step.num_logit_rows = len(columns["logit_rows"])
+
+    def receive(self, tokens: torch.Tensor, count: int) -> Tokens:
+        if not self._runtime.is_asynchronous:
+            return tokens[:count].tolist()
+        self._sampled[:count] = tokens[:count]
+        arrived = next(self._arrivals)[:count].copy_(tokens[:count], non_blocking=True)
+        wait = self._runtime.fence()
+
+        def fetch() -> list[int]:
+            wait()
+            return arrived.tolist()
+
+        return PendingTokens(fetch)
+
+    def _send(self, data: StepData) -> None:
+        for name, values in (*data.columns.items(), ("block_tables", data.block_tables)):
+            self._mirrors[name][: len(values)].copy_(self._host[name][: len(values)], non_blocking=True)
+        self._wait_for_copies = self._runtime.fence()
+        if count := len(data.columns.get("carried_to", ())):
+            targets, sources = self._carried
+            self.step.token_ids[targets[:count]] = self._sampled[sources[:count]]

@@ -8,13 +8,18 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
-from fuseplane.backend import Placement
+from fuseplane.backend import Device, Placement
 from fuseplane.compiler.lower import LoweringReport
 from fuseplane.compiler.plan import Plan
 from fuseplane.config import EngineSettings
+from fuseplane.config.speculative import SpeculativeConfig
 from fuseplane.engine.memory import MemoryPlan, format_bytes
 from fuseplane.engine.rank import Rank
 from fuseplane.engine.runner import Runner
+from fuseplane.engine.speculation.draft import DraftGuesser
+from fuseplane.engine.speculation.ngram import NgramGuesser
+from fuseplane.engine.speculation.policy import Speculator
+from fuseplane.errors import SettingsError
 from fuseplane.loading.description import ModelDescription, describe_model
 from fuseplane.loading.files import open_model
 from fuseplane.plugins import Plugins
@@ -41,6 +46,7 @@ class Started:
     plan: Plan
     memory: MemoryPlan
     runner: "Runner | ParallelRunner"
+    speculator: Speculator | None
 
 
 def start(given: EngineSettings) -> Started:
@@ -57,6 +63,13 @@ def start(given: EngineSettings) -> Started:
         rank = Rank(given, model, plugins, replace(device, placement=Placement(size=size, local_size=size)))
         is_here = given.distributed_executor_backend == "mp"
         memory = rank.plan_memory() if is_here else None
+        speculation = given.speculative_config and SpeculativeConfig(**given.speculative_config)
+        draft = None
+        if speculation and speculation.draft_model:
+            if size > 1 or not memory:
+                raise SettingsError('a draft model runs beside a model on one device; use "method": "ngram" instead')
+            draft = DraftGuesser(speculation, given, model, plugins, device)
+            memory = draft.share_memory(memory)
         for warning in rank.plan.warnings():
             logger.warning(warning)
         if given.emulate:
@@ -75,9 +88,17 @@ def start(given: EngineSettings) -> Started:
             memory, lowering = runner.memory, runner.lowering
             if not runner.placements[0].is_one_host:  # the plan then differs in its collectives
                 rank = Rank(given, model, plugins, replace(device, placement=runner.placements[0]))
-    started = Started(rank.plan.settings, model, tokenizer, rank.plan, memory, runner)
+        if draft:
+            draft.load()
+    speculator = _speculator(speculation, draft, device) if speculation else None
+    started = Started(rank.plan.settings, model, tokenizer, rank.plan, memory, runner, speculator)
     _log(started, lowering, seconds)
     return started
+
+
+def _speculator(config: SpeculativeConfig, draft: DraftGuesser | None, device: Device) -> Speculator:
+    full_batch = config.disable_by_batch_size or (16 if device.uses_host_memory else 128)
+    return Speculator(draft or NgramGuesser(config.lookup_sizes), config.num_speculative_tokens, full_batch)
 
 
 def _tokenizer(settings: EngineSettings, model: ModelDescription) -> Tokenizer | None:

@@ -1,0 +1,108 @@
+"""Guessing with a smaller model. It has a cache of its own, and reads a sequence only when it is asked about it."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from fuseplane.backend import Device
+from fuseplane.config import EngineSettings
+from fuseplane.config.speculative import SpeculativeConfig
+from fuseplane.engine.memory import MemoryPlan, format_bytes
+from fuseplane.engine.rank import Rank
+from fuseplane.engine.request import Completion
+from fuseplane.engine.scheduler import Scheduler
+from fuseplane.engine.sequence import Sequence
+from fuseplane.errors import SettingsError
+from fuseplane.loading.description import ModelDescription, describe_model
+from fuseplane.plugins import Plugins
+
+
+class DraftGuesser:
+    """Making one only plans and checks. It draws with the target's randomness, so like logits give the same token."""
+
+    def __init__(
+        self,
+        config: SpeculativeConfig,
+        given: EngineSettings,
+        target: ModelDescription,
+        plugins: Plugins,
+        device: Device,
+    ) -> None:
+        own = {"model": config.draft_model, "quantization": config.quantization, "revision": config.revision}
+        plain = {"speculative_config": None, "hf_overrides": {}, "max_model_len": None, "batch_invariant": False}
+        scheduling = {"preemption_mode": "recompute", "scheduler_delay_factor": 0, "enable_chunked_prefill": True}
+        settings = given.model_copy(update=own | plain | scheduling)
+        model = describe_model(settings)
+        if (size := model.config.vocab_size) != target.config.vocab_size:
+            raise SettingsError(
+                f"the draft model {config.draft_model} has a vocabulary of {size}, and the model one of "
+                f"{target.config.vocab_size}; choose a draft model with the same tokenizer"
+            )
+        self._max_context = min(model.max_context, target.max_context)
+        self._rank = Rank(settings, replace(model, max_context=self._max_context), plugins, device)
+        self._source = self._rank.open_weights()
+        self._memory = self._rank.plan_memory()
+        self._shadows: dict[Completion, Sequence] = {}
+        self.cost = 1.0
+
+    def share_memory(self, target: MemoryPlan) -> MemoryPlan:
+        """The target's plan, once this model has its part. Both get the same number of blocks."""
+        own, settings = self._memory, self._rank.plan.settings
+        needed, per_block = own.weight_bytes + own.step_bytes, target.bytes_per_block + own.bytes_per_block
+        if settings.num_gpu_blocks_override or settings.kv_cache_memory_bytes:
+            spare = target.budget_bytes - target.weight_bytes - target.step_bytes - needed
+            num_blocks = target.num_blocks if target.num_blocks * per_block <= spare else 0
+        else:
+            num_blocks = (target.num_blocks * target.bytes_per_block - needed) // per_block
+        if num_blocks < 1:
+            raise SettingsError(
+                f"the draft model ({format_bytes(needed)} and a cache) does not fit beside the model; "
+                "raise gpu_memory_utilization, or choose a smaller one"
+            )
+        self.cost = own.weight_bytes / target.weight_bytes
+        self._memory = replace(own, num_blocks=num_blocks)
+        return replace(target, num_blocks=num_blocks)
+
+    def load(self) -> None:
+        self._runner = self._rank.load(self._memory, self._source)
+        del self._source
+        self.reset()
+
+    def guess(self, depths: Mapping[Completion, int]) -> dict[Completion, list[int]]:
+        scheduler = self._scheduler
+        fitting = [one for one, depth in depths.items() if len(one.sequence.token_ids) + depth <= self._max_context]
+        owners = {self._resume(completion): completion for completion in fitting}
+        while scheduler.has_work:
+            batch = scheduler.schedule()
+            sampled = [chunk.sequence for chunk in batch.chunks if chunk.samples]
+            tokens, _ = self._runner.run(batch, [owners[shadow].sampler for shadow in sampled])
+            scheduler.complete(batch)
+            for shadow, token in zip(sampled, tokens, strict=True):
+                shadow.add_unsure([token])
+                if shadow.num_unsure_tokens == depths[owners[shadow]]:
+                    scheduler.park(shadow)
+        return {owner: shadow.token_ids[-shadow.num_unsure_tokens :].tolist() for shadow, owner in owners.items()}
+
+    def forget(self, completion: Completion) -> None:
+        if shadow := self._shadows.pop(completion, None):
+            self._scheduler.remove(shadow)
+
+    def reset(self) -> None:
+        self._scheduler = Scheduler(self._rank.plan.settings, self._memory.num_blocks, 0)
+        self._shadows = {}
+
+    def close(self) -> None:
+        self._runner.close()
+        del self._runner, self._rank
+
+    def _resume(self, completion: Completion) -> Sequence:
+        """Queue the completion's shadow, with the tokens that have been settled since, in place of its guesses."""
+        shadow = self._shadows.setdefault(completion, Sequence(()))
+        guesses, num_valid = shadow.take_unsure(), len(shadow.token_ids)
+        shadow.token_ids += (settled := completion.sequence.token_ids[num_valid:])
+        for guess, token in zip(guesses, settled[:-1], strict=False):
+            if guess != token:
+                break
+            num_valid += 1
+        self._scheduler.blocks.retract(shadow, num_valid)
+        self._scheduler.add(shadow)
+        return shadow
