@@ -26,7 +26,7 @@ WORKLOADS = ("single", "prefill", "batch32")
 CHECKPOINT_SCHEMES = {
     "w8a8": WeightScheme("int8", activations=QuantScheme("int8", "token")),
     "w4-g64": WeightScheme("int4", 64, scale_dtype="float16", has_zeros=True),
-    "fp8-block": WeightScheme("fp8", 128, 128),
+    "fp8-block": WeightScheme("fp8", 64, 64),
     "nvfp4": WeightScheme("nvfp4", 16, scale_dtype="bfloat16"),
     "mxfp4": WeightScheme("mxfp4", 32, scale_dtype="bfloat16"),
 }

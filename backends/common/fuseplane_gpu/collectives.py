@@ -39,7 +39,8 @@ def all_reduce_fusion(
         return None if placement.is_one_host else "the ranks are on several hosts"
 
     def is_wanted(setup: Setup) -> bool:
-        return setup.settings.tensor_parallel_size > 1 and library in device.libraries
+        settings = setup.settings
+        return settings.tensor_parallel_size > 1 and library in device.libraries and not settings.batch_invariant
 
     checks = (needs(device, library), ranks, sixteen_bit, norms_alike, whole_row)
     into.kernels.append(kernel(name, "all_reduce_rms_norm", *checks, package=package))

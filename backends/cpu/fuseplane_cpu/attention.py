@@ -141,7 +141,7 @@ def unless_ours(site: Site) -> str | None:
     return None if site.attention_backend == NAME else f"the cache belongs to {site.attention_backend}"
 
 
-BACKEND = AttentionBackend(NAME, PagedCache, _declines_cache)
+BACKEND = AttentionBackend(NAME, PagedCache, _declines_cache, is_invariant=True)
 KERNELS = (
     native_kernel(NAME, ops.attention, _attention, unless_ours),
     native_kernel(NAME, ops.write_kv, _write_kv, unless_ours),

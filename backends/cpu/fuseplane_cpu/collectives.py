@@ -73,7 +73,7 @@ def _kernel(op: ops.Op, symbol: str) -> Kernel:
     def load(site: Site, runtime: Runtime) -> NativeCall:
         return NativeCall(partial(_collective, symbol, cast(CpuRuntime, runtime)), site, runtime)
 
-    return Kernel(f"cpu_shared_{op.name}", op.name, load, _declines)
+    return Kernel(f"cpu_shared_{op.name}", op.name, load, _declines, is_invariant=True)
 
 
 KERNELS = (

@@ -45,7 +45,7 @@ def _kernel(name: str, op: ops.Op, declines: Any) -> Kernel:
     def load(site: Site, runtime: Runtime) -> NativeCall:
         return NativeCall(getattr(_HeadProduct(runtime), op.name), site, runtime)
 
-    return Kernel(name, op.name, load, declines)
+    return Kernel(name, op.name, load, declines, is_invariant=True)
 
 
 KERNELS = (

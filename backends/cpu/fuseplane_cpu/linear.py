@@ -190,11 +190,10 @@ def _declines_integers(device: Device, weight: LinearWeight) -> str | None:
 
 def linear_kernels(device: Device) -> list[LinearKernel]:
     integers = partial(Panels, in_integers=True), partial(_declines_integers, device)
+    kernel = partial(LinearKernel, serves_embeddings=True, serves_experts=True, is_invariant=True)
     return [
-        LinearKernel(
-            INTEGER_NAME, *integers, priority=1, consumes=_int8_activations, serves_embeddings=True, serves_experts=True
-        ),
-        LinearKernel(NAME, Panels, _declines_weight, serves_embeddings=True, serves_experts=True),
+        kernel(INTEGER_NAME, *integers, priority=1, consumes=_int8_activations),
+        kernel(NAME, Panels, _declines_weight),
     ]
 
 

@@ -44,7 +44,7 @@ class NativeCall:
 
 
 def native_kernel(name: str, op: Op, encode: Encoder, declines: Callable[[Site], str | None]) -> Kernel:
-    return Kernel(name, op.name, lambda site, runtime: NativeCall(encode, site, runtime), declines)
+    return Kernel(name, op.name, lambda site, runtime: NativeCall(encode, site, runtime), declines, is_invariant=True)
 
 
 def unless_one_format(*described: Any) -> str | None:

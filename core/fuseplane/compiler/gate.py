@@ -47,6 +47,8 @@ class Gate:
         if reason := self.flag_refusal(fusion.flag):
             return reason
         limits = (fusion.tokens(self._setup), cell.tokens(self._setup))
+        if self._setup.settings.batch_invariant and not all(limit.covers(*tokens) for limit in limits):
+            return "it is for some lengths of step only, which batch invariance rules out"
         return next(
             (limit.why_none or f"it is for steps of {limit}" for limit in limits if not limit.covers(*tokens)), None
         )
@@ -54,6 +56,8 @@ class Gate:
     def token_ranges(self, fusions: Collection[Fusion]) -> list[Tokens]:
         """The ranges within which none of these fusions starts or stops applying."""
         longest = self._setup.settings.max_num_batched_tokens
+        if self._setup.settings.batch_invariant:
+            return [(1, longest)]
         limits = [fusion.tokens(self._setup) for fusion in fusions]
         limits += [cell.tokens(self._setup) for fusion in fusions for cell in self.cells(fusion.flag)]
         edges = {limit.first for limit in limits} | {limit.last + 1 for limit in limits if limit.last is not None}

@@ -15,6 +15,7 @@ from fuseplane.compiler.dump import Dump
 from fuseplane.compiler.fusions import CORE_FUSIONS, attn_quant, sequence_parallel
 from fuseplane.compiler.gate import Gate, Tokens
 from fuseplane.compiler.graph import arguments, arguments_of, copy_graph, describe, number_parts, op_nodes
+from fuseplane.compiler.invariance import why_not_invariant
 from fuseplane.compiler.quantize import insert_padding, insert_quantization
 from fuseplane.compiler.rewrite import Candidate, find, rewrite
 from fuseplane.compiler.selection import Selector, check_op_names
@@ -22,6 +23,7 @@ from fuseplane.compiler.settle import settle
 from fuseplane.compiler.trace import trace
 from fuseplane.config import EngineSettings
 from fuseplane.config.levels import PASSES, Origin
+from fuseplane.errors import SettingsError
 from fuseplane.loading.description import ModelDescription
 from fuseplane.loading.weights import Weight
 from fuseplane.plugins import Plugins
@@ -165,7 +167,22 @@ def make_plan(
             names = tuple(part.op for part in sorted(one.parts))
             sites.append(SiteReport(one.fusion.flag, one.layer, tokens, "declined", None, reason, names))
         ranges.append(RangePlan(tokens, fused, sorted(sites, key=lambda site: order.index(site.fusion))))
-    return Plan(settings, settled.origins, cache, selector, gate, ranges, graph if every_site else None)
+    origins = settled.origins | _settle_invariance(settings, [one.graph for one in ranges], selector)
+    return Plan(settings, origins, cache, selector, gate, ranges, graph if every_site else None)
+
+
+def _settle_invariance(settings: EngineSettings, graphs: Sequence[fx.Graph], selector: Selector) -> dict[str, Origin]:
+    """Where the best kernels are invariant it costs nothing, so it is on."""
+    if settings.batch_invariant is False:
+        return {}
+    reason = "references stand in for the kernels" if settings.emulate is True else why_not_invariant(graphs, selector)
+    if settings.batch_invariant:
+        if reason:
+            platform = selector.device.platform
+            raise SettingsError(f"batch_invariant cannot be honoured on {platform}, for {reason}; leave it out")
+        return {}
+    settings.__dict__["batch_invariant"] = reason is None  # assigning would mark it as the user's
+    return {"batch_invariant": Origin(reason is None, "platform", reason or "every kernel in the plan is invariant")}
 
 
 def _refusal(

@@ -20,6 +20,13 @@ from fuseplane.reference.linear import REFERENCE_LINEAR
 
 REFERENCE = "reference"
 INDUCTOR = "inductor"  # its sites are bound to their references, which lowering then compiles
+NOT_INVARIANT = "it is not batch-invariant"
+# References whose rows cannot affect each other. PyTorch's sums, and even its exponentials, vary with the shape.
+_INVARIANT_REFERENCES = (
+    *(ops.add, ops.concat, ops.pad, ops.split_heads, ops.take_rows, ops.gather_columns, ops.sample),
+    # These only call a weight or the cache, which answer for themselves.
+    *(ops.embedding, ops.linear, ops.quantized_linear, ops.write_kv, ops.attention),
+)
 Candidate = TypeVar("Candidate", Kernel, LinearKernel, AttentionBackend)
 
 
@@ -37,6 +44,7 @@ class Selector:
         self.compiler: Inductor | None = plugins.first("fuseplane_compiler", device) if compiles else None
         self._cache = cache
         self._disabled = settings.disabled_kernels
+        self._needs_invariance = settings.batch_invariant
         self._wanted_attention = settings.attention_backend
         self._kernels: list[Kernel] = plugins.collect("fuseplane_kernels", device)
         self._linear_kernels: list[LinearKernel] = plugins.collect("fuseplane_linear_kernels", device)
@@ -80,7 +88,9 @@ class Selector:
     def kernel(self, site: Site, op: Op) -> Choice[Kernel]:
         is_off = op.is_plain and not self._config.runs_kernel(op.name)
         compiles = op.is_plain and self.compiler and (is_off or self.compiler.takes_leftovers)
-        fallback = Kernel(INDUCTOR if compiles else REFERENCE, op.name, load=lambda *_: op.reference)
+        name = INDUCTOR if compiles and not self._needs_invariance else REFERENCE
+        is_invariant = name == REFERENCE and op in _INVARIANT_REFERENCES
+        fallback = Kernel(name, op.name, load=lambda *_: op.reference, is_invariant=is_invariant)
         candidates = [kernel for kernel in self._kernels if kernel.op == op.name]
         return self._choose(
             candidates, lambda kernel: "custom_ops turns it off" if is_off else kernel.declines(site), fallback
@@ -112,6 +122,8 @@ class Selector:
         for candidate in sorted(candidates, key=lambda one: (-one.priority, one.name)):
             disabled = any(fnmatchcase(candidate.name, pattern) for pattern in self._disabled)
             reason = "it is in disabled_kernels" if disabled else declines(candidate)
+            if reason is None and self._needs_invariance and not candidate.is_invariant:
+                reason = NOT_INVARIANT
             if reason is None:
                 return Choice(candidate, passed_over)
             passed_over[candidate.name] = reason

@@ -116,8 +116,15 @@ def _sampling_columns(draws: Sequence[tuple[SequenceSampler, int]], num_scored: 
     return columns
 
 
+def _step(tensors: dict[str, torch.Tensor], num_ranks: int) -> Step:
+    def fields(kind: Any) -> dict[str, Any]:
+        return {name: tensors[name] for name in kind.__dataclass_fields__ if name in tensors}
+
+    return Step(**fields(Step), sampling=Sampling(**fields(Sampling)), num_ranks=num_ranks)
+
+
 class Staging:
-    """Owns the `Step`, and brings its sampled tokens back. On an asynchronous runtime neither way makes the host wait."""
+    """Owns the `Step`, and brings its sampled tokens back. On an asynchronous runtime the host need not wait."""
 
     def __init__(self, cache: CacheSpec, vocab_size: int, runtime: Runtime) -> None:
         self._runtime, device = runtime, runtime.device
@@ -131,10 +138,8 @@ class Staging:
             self._sampled = on_device(max_logit_rows(cache), dtype=torch.int32)  # by the last step
             self._arrivals = cycle([on_host(max_logit_rows(cache), dtype=torch.int32) for _ in range(2)])
         self._wait_for_copies = runtime.fence()
-        tensors: dict[str, Any] = self._host | self._mirrors
-        sampling = Sampling(**{name: tensors.pop(name) for name in Sampling.__dataclass_fields__})
-        self._carried = tensors.pop("carried_to"), tensors.pop("carried_from")
-        self.step = Step(**tensors, sampling=sampling, num_ranks=device.placement.size)
+        self.step = _step(self._mirrors or self._host, device.placement.size)
+        self.step.host = _step(self._host, device.placement.size) if self._mirrors else None
 
     def fill(self, data: StepData) -> None:
         columns, tables = data.columns, self._arrays["block_tables"]
@@ -166,5 +171,5 @@ class Staging:
             self._mirrors[name][: len(values)].copy_(self._host[name][: len(values)], non_blocking=True)
         self._wait_for_copies = self._runtime.fence()
         if count := len(data.columns.get("carried_to", ())):
-            targets, sources = self._carried
+            targets, sources = self._mirrors["carried_to"], self._mirrors["carried_from"]
             self.step.token_ids[targets[:count]] = self._sampled[sources[:count]]
