@@ -10,19 +10,27 @@ if TYPE_CHECKING:
     from fuseplane.llm import LLM as LLM
     from fuseplane.outputs import CompletionOutput as CompletionOutput
     from fuseplane.outputs import RequestOutput as RequestOutput
+    from fuseplane.outputs import RequestOutputKind as RequestOutputKind
     from fuseplane.sampling_params import BeamSearchParams as BeamSearchParams
     from fuseplane.sampling_params import SamplingParams as SamplingParams
+    from fuseplane.sampling_params import StructuredOutputsParams as StructuredOutputsParams
+    from fuseplane.serving.async_llm import AsyncEngineArgs as AsyncEngineArgs
+    from fuseplane.serving.async_llm import AsyncLLM as AsyncLLM
 
 __version__ = "0.1.0"
 
 # Imported on first use, so that `import fuseplane` and `fuseplane --help` stay quick.
 _MODULES = {
+    "AsyncEngineArgs": "serving.async_llm",
+    "AsyncLLM": "serving.async_llm",
     "BeamSearchParams": "sampling_params",
     "CompletionOutput": "outputs",
     "FuseplaneError": "errors",
     "LLM": "llm",
     "RequestOutput": "outputs",
+    "RequestOutputKind": "outputs",
     "SamplingParams": "sampling_params",
+    "StructuredOutputsParams": "sampling_params",
     "TextPrompt": "inputs",
     "TokensPrompt": "inputs",
 }

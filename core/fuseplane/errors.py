@@ -28,9 +28,9 @@ class EngineDeadError(FuseplaneError, RuntimeError):
     """A worker has died, hung or failed. The message names its rank, and the engine takes no more work."""
 
 
-def suggest(word: str, known: Iterable[str], otherwise: str) -> str:
+def suggest(word: str, known: Iterable[str], otherwise: str, cutoff: float = 0.6) -> str:
     """The remedy for a word that is not known: the nearest known one, if any is near."""
-    matches = get_close_matches(word, list(known), n=1)
+    matches = get_close_matches(word, list(known), n=1, cutoff=cutoff)
     return f"did you mean {matches[0]}?" if matches else otherwise
 
 

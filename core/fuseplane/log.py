@@ -3,6 +3,7 @@
 import logging
 import os
 import sys
+import traceback
 
 from fuseplane.errors import SettingsError
 
@@ -27,3 +28,11 @@ def configure_logging() -> None:
         logger.addHandler(_Fallback())
     if logger.level == logging.NOTSET:
         logger.setLevel(level)
+
+
+def log_fault(what: str, error: BaseException) -> None:
+    """Logs where a bug struck. The exception's message may quote a prompt, so it is shown only at DEBUG."""
+    logger = logging.getLogger("fuseplane")
+    frames = "".join(traceback.format_tb(error.__traceback__)).rstrip()
+    message = f" ({error})" if logger.isEnabledFor(logging.DEBUG) else " (FUSEPLANE_LOGGING_LEVEL=DEBUG says more)"
+    logger.error("%s with %s%s, at\n%s", what, type(error).__name__, message, frames)

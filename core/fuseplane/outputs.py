@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from enum import Enum
 from typing import Literal, TypeAlias
 
-FinishReason: TypeAlias = Literal["stop", "length", "abort"]
+FinishReason: TypeAlias = Literal["stop", "length", "abort", "error"]
 
 
 class RequestOutputKind(Enum):
@@ -35,7 +35,7 @@ class CompletionOutput:
     cumulative_logprob: float | None
     logprobs: list[Logprobs] | None
     finish_reason: FinishReason | None
-    stop_reason: int | str | None = None  # the stop string or stop token id; None for end-of-text
+    stop_reason: int | str | None = None  # the stop string or stop token id; None for end-of-text; an error's cause
 
     def finished(self) -> bool:
         return self.finish_reason is not None

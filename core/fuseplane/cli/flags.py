@@ -174,7 +174,7 @@ def _form(name: str, field: FieldInfo) -> dict[str, Any]:
         return {"metavar": "|".join(map(str, get_args(kind)))}
     if get_origin(kind) is list:
         return {"action": "extend", "nargs": "+", "metavar": "VALUE"}
-    if get_origin(kind) is dict or name in GROUPS:
+    if get_origin(kind) is dict or name in GROUPS or (isinstance(kind, type) and issubclass(kind, Settings)):
         return {"type": _json, "action": _AddLayer, "metavar": "JSON"}
     if kind is Path:
         return {"metavar": "FILE"}

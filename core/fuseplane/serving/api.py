@@ -1,0 +1,206 @@
+"""OpenAI's API without HTTP: a body in, and a response or an `ApiError` out. The server and `run-batch` share it."""
+
+import asyncio
+import time
+from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import aclosing, contextmanager
+from typing import Any, TypeVar
+
+from fuseplane.errors import RequestError, suggest
+from fuseplane.outputs import RequestOutputKind
+from fuseplane.serving.async_llm import AsyncLLM, run_requests
+from fuseplane.serving.bodies import validate
+from fuseplane.serving.errors import ApiError, as_api_errors, dead_engine
+from fuseplane.serving.prompts import chat_text, completion_prompt, listed_prompts, plain_tools, sampling_params
+from fuseplane.serving.protocol import (
+    ChatRequest,
+    CompletionRequest,
+    DetokenizeRequest,
+    GenerationRequest,
+    ModelRequest,
+    TokenizeRequest,
+)
+from fuseplane.serving.replies import ChatReply, Json, Reply, TextReply
+from fuseplane.serving.tools import ToolUse
+
+MAX_CHOICES = 2048  # prompts times n
+_GRAMMAR_FIELDS = ("response_format", "structured_outputs", "tools")
+_T = TypeVar("_T")
+_Request = TypeVar("_Request", bound=ModelRequest)
+
+
+class Api:
+    def __init__(
+        self,
+        llm: AsyncLLM,
+        served_model_names: Sequence[str] = (),
+        max_queued: int | None = None,
+        parses_tool_calls: bool = True,
+    ) -> None:
+        self.llm = llm
+        self.thread = llm._thread
+        self._engine = self.thread.engine
+        self._intake = self._engine.intake
+        self.names = list(served_model_names) or [self._engine.settings.model]
+        self._max_queued = max_queued
+        self._parses_tool_calls = parses_tool_calls
+        self._num_entering = 0  # prompts that have a place, and have yet to reach the engine
+        self._created = int(time.time())
+        # Large bodies and grammars have their own threads, so that no ordinary request waits behind them.
+        self._quick_lane = ThreadPoolExecutor(1, "intake")
+        self._slow_lane = ThreadPoolExecutor(2, "slow-intake")
+
+    async def answer(self, url: str, body: Any) -> Json:
+        """The whole response to a request."""
+        if isinstance(body, dict) and body.get("stream") is True:
+            raise ApiError("a stream needs a connection; leave out stream", param="stream")
+        return await self.whole(await self.prepare(url, body))
+
+    async def prepare(self, url: str, body: Any, is_large: bool = False) -> Reply:
+        """Checks all that can be checked. Pass the reply to `whole` or `stream` before awaiting anything else."""
+        makers = {"/v1/completions": self._completion, "/v1/chat/completions": self._chat}
+        if url not in makers:
+            raise ApiError(f"{url!r:.60} is not served; use {' or '.join(makers)}", 404)
+        arrival_time, fields = time.monotonic(), body if isinstance(body, dict) else {}
+        self.check_health()
+        with self._places(_num_prompts(fields)):
+            is_slow = is_large or any(fields.get(name) for name in _GRAMMAR_FIELDS)
+            reply = await self.work(makers[url], body, is_slow=is_slow)
+        for request in reply.requests:
+            request.metrics.arrival_time = arrival_time
+        return reply
+
+    async def whole(self, reply: Reply) -> Json:
+        with as_api_errors():
+            async with aclosing(run_requests(self.thread, reply.requests, RequestOutputKind.FINAL_ONLY)) as outputs:
+                by_place = {place: output async for place, output in outputs}
+        ordered = [by_place[place] for place in sorted(by_place)]
+        params = reply.requests[0].params
+        if params.logprobs is None and params.prompt_logprobs is None:
+            return reply.whole(ordered)
+        return await asyncio.to_thread(reply.whole, ordered)
+
+    async def stream(self, reply: Reply) -> AsyncGenerator[Json, None]:
+        with as_api_errors():
+            async with aclosing(run_requests(self.thread, reply.requests, RequestOutputKind.DELTA)) as outputs:
+                async for place, output in outputs:
+                    for chunk in reply.chunks(place, output):
+                        yield chunk
+        for chunk in reply.last_chunks():
+            yield chunk
+
+    async def work(self, function: Callable[[Any], _T], argument: Any, *, is_slow: bool) -> _T:
+        """Runs a function off the event loop."""
+        lane = self._slow_lane if is_slow else self._quick_lane
+        with as_api_errors():
+            return await asyncio.wrap_future(lane.submit(function, argument))
+
+    def check_health(self) -> None:
+        if self.thread.failure:
+            raise dead_engine(self.thread.failure)
+
+    def models(self) -> list[Json]:
+        facts = {"object": "model", "created": self._created, "owned_by": "fuseplane"}
+        return [{"id": name, **facts, "max_model_len": self._engine.model.max_context} for name in self.names]
+
+    def check_name(self, name: str) -> None:
+        if name not in self.names:
+            remedy = suggest(name[:256], self.names, f"use {self.names[0]}")
+            raise ApiError(f"the model {name!r:.80} does not exist; {remedy}", 404, param="model", code="model_not_found")
+
+    def tokenize(self, given: Any) -> Json:
+        body, tokenizer = self._read(TokenizeRequest, given), self._intake.require_tokenizer("/tokenize")
+        if (body.prompt is None) == (body.messages is None):
+            raise ApiError("the request needs either prompt or messages; give one of them")
+        text = body.prompt if body.prompt is not None else chat_text(body, body.messages or [], self._intake)
+        adds_special = body.messages is None if body.add_special_tokens is None else body.add_special_tokens
+        tokens = tokenizer.encode(text, adds_special)
+        return {
+            "count": len(tokens),
+            "max_model_len": self._engine.model.max_context,
+            "tokens": tokens,
+            "token_strs": [tokenizer.piece(token) for token in tokens] if body.return_token_strs else None,
+        }
+
+    def detokenize(self, given: Any) -> Json:
+        tokens, size = self._read(DetokenizeRequest, given).tokens, self._engine.model.config.vocab_size
+        for token in tokens:
+            if not 0 <= token < size:
+                raise ApiError(f"token id {token} is outside the vocabulary; use 0 to {size - 1}", param="tokens")
+        return {"prompt": self._intake.require_tokenizer("/detokenize").decode(tokens)}
+
+    @contextmanager
+    def _places(self, count: int) -> Iterator[None]:
+        if (limit := self._max_queued) is not None:
+            if count > limit:
+                raise ApiError(f"{count} prompts exceed the queue's limit of {limit}; send fewer", param="prompt")
+            if self.thread.num_unfinished + self._num_entering + count > limit:
+                raise ApiError(f"the queue is full, at {limit} prompts; try again shortly", 429, code="queue_full")
+        self._num_entering += count
+        try:
+            yield
+        finally:
+            self._num_entering -= count
+
+    def _read(self, model: type[_Request], given: Any) -> _Request:
+        body = validate(model, given)
+        if body.model:
+            self.check_name(body.model)
+        if isinstance(body, GenerationRequest) and body.stream_options and not body.stream:
+            raise ApiError("stream_options needs a stream; set stream to true, or leave it out", param="stream_options")
+        return body
+
+    def _completion(self, given: Any) -> Reply:
+        body = self._read(CompletionRequest, given)
+        prompts = listed_prompts(body)
+        if len(prompts) * (body.n or 1) > MAX_CHOICES:
+            raise ApiError(f"the request asks for more than {MAX_CHOICES} choices; send fewer prompts, or lower n")
+        scores_echo = body.echo and body.logprobs is not None and body.prompt_logprobs is None
+        params = sampling_params(
+            body, logprobs=body.logprobs, prompt_logprobs=body.logprobs if scores_echo else body.prompt_logprobs
+        )
+        requests = []
+        for place, one in enumerate(prompts):
+            try:
+                prompt = completion_prompt(one, body.add_special_tokens, self._intake)
+                requests.append(self._intake.make_request(prompt, params))
+            except RequestError as error:
+                raise RequestError(f"prompt {place}: {error}" if len(prompts) > 1 else str(error)) from None
+        return TextReply(body, requests, body.model or self.names[0], self._engine.tokenizer, body.echo)
+
+    def _chat(self, given: Any) -> Reply:
+        body, tokenizer = self._read(ChatRequest, given), self._intake.require_tokenizer("chat")
+        if body.top_logprobs and not body.logprobs:
+            raise ApiError("top_logprobs needs logprobs; set that to true", param="top_logprobs")
+        if body.stream and body.prompt_logprobs is not None:
+            raise ApiError("a streamed chat has no prompt_logprobs; leave out stream", param="prompt_logprobs")
+        limits = (body.max_completion_tokens, body.max_tokens, self._engine.model.sampling_defaults.get("max_tokens"))
+        params = sampling_params(
+            body,
+            max_tokens=next((limit for limit in limits if limit is not None), None),
+            logprobs=(body.top_logprobs or 0) if body.logprobs else None,
+        )
+        choice = body.model_dump(include={"tool_choice"})["tool_choice"]
+        tools = ToolUse(plain_tools(body), choice, body.parallel_tool_calls, tokenizer)
+        text = chat_text(body, body.messages, self._intake)
+        if body.tools and choice in (None, "auto"):
+            self._check_free_choice(body, text)
+        # The template writes whatever special tokens the model expects.
+        token_ids = tokenizer.encode(text, add_special_tokens=False)
+        request = self._intake.make_request({"prompt_token_ids": token_ids}, tools.constrain(params))
+        return ChatReply(body, request, body.model or self.names[0], tokenizer, tools)
+
+    def _check_free_choice(self, body: ChatRequest, text: str) -> None:
+        if not self._parses_tool_calls:
+            cause = "this server runs with --no-enable-auto-tool-choice; name a tool"
+        elif text == chat_text(body.model_copy(update={"tools": None}), body.messages, self._intake):
+            cause = "this chat template does not show tools to the model; give a --chat-template that does, name a tool"
+        else:
+            return
+        raise ApiError(f"{cause}, or set tool_choice to required", param="tool_choice")
+
+
+def _num_prompts(fields: dict[str, Any]) -> int:
+    prompt = fields.get("prompt")
+    return len(prompt) if isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list) else 1

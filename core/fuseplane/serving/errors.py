@@ -1,0 +1,37 @@
+"""Errors in OpenAI's shape."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from fuseplane.errors import EngineDeadError, FuseplaneError, RequestError, SettingsError
+
+
+class ApiError(FuseplaneError):
+    def __init__(self, message: str, status: int = 400, *, param: str | None = None, code: str | None = None) -> None:
+        super().__init__(message)
+        self.status = status
+        self.param = param
+        self.code = code
+
+    def body(self) -> dict[str, Any]:
+        kind = "server_error" if self.status >= 500 else "invalid_request_error"
+        kind = "rate_limit_error" if self.status == 429 else kind
+        return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}}
+
+
+@contextmanager
+def as_api_errors() -> Iterator[None]:
+    """Gives the engine's errors their status."""
+    try:
+        yield
+    except (RequestError, SettingsError) as error:
+        code = "context_length_exceeded" if "maximum context length" in str(error) else None
+        raise ApiError(str(error), code=code) from None
+    except EngineDeadError as error:
+        raise dead_engine(str(error)) from None
+
+
+def dead_engine(failure: str) -> ApiError:
+    """A worker's traceback, which follows the first line, is for the operator alone."""
+    return ApiError(failure.partition(", with this traceback")[0], 503, code="engine_unavailable")

@@ -1,0 +1,199 @@
+"""What a request may hold: OpenAI's fields, and vLLM's additions. Any other field is refused."""
+
+from typing import Annotated, Any, Literal, TypeAlias, TypeVar
+
+from pydantic import BaseModel, ConfigDict, Field, model_validator
+
+MAX_N = 128
+MAX_STOPS = 32
+MAX_STOP_CHARACTERS = 1024
+MAX_TOKEN_SETTINGS = 1024  # entries of logit_bias or of stop_token_ids
+MAX_TOOLS = 128
+
+_T = TypeVar("_T")
+List: TypeAlias = Annotated[list[_T], Field(fail_fast=True)]  # or a million bad entries give a million complaints
+_Stop = Annotated[str, Field(min_length=1, max_length=MAX_STOP_CHARACTERS)]
+_Count = Annotated[int, Field(ge=0, lt=1 << 63)]
+_Schema = dict[str, Any]
+
+
+class Body(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False, protected_namespaces=())
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_nulls(cls, given: Any) -> Any:
+        """A field that is null is as if absent."""
+        return {name: one for name, one in given.items() if one is not None} if isinstance(given, dict) else given
+
+
+class StreamOptions(Body):
+    include_usage: bool = False
+    continuous_usage_stats: bool = False
+    include_obfuscation: Literal[False] = False
+
+
+class JsonSchema(Body):
+    name: str | None = None
+    description: str | None = None
+    schema_: _Schema = Field(alias="schema")
+    strict: bool | None = Field(None, description="a schema is always enforced")
+
+
+class ResponseFormat(Body):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: JsonSchema | None = None
+
+    @model_validator(mode="after")
+    def _consistent(self) -> "ResponseFormat":
+        if (self.type == "json_schema") != (self.json_schema is not None):
+            raise ValueError("response_format's type json_schema and its field json_schema go together; give both")
+        return self
+
+
+class StructuredOutputs(Body):
+    json_: _Schema | str | None = Field(None, alias="json")
+    regex: str | None = None
+    choice: List[str] | None = None
+    grammar: str | None = None
+    json_object: bool | None = None
+
+
+class ModelRequest(Body):
+    model: str | None = None
+
+
+class Sampling(Body):
+    """The fields that `SamplingParams` has under the same name and meaning."""
+
+    n: int | None = Field(None, ge=1, le=MAX_N)
+    temperature: float | None = Field(None, ge=0)
+    top_p: float | None = Field(None, gt=0, le=1)
+    top_k: int | None = Field(None, ge=-1)
+    min_p: float | None = Field(None, ge=0, le=1)
+    seed: int | None = Field(None, ge=-(1 << 63), lt=1 << 64)
+    presence_penalty: float | None = Field(None, ge=-2, le=2)
+    frequency_penalty: float | None = Field(None, ge=-2, le=2)
+    repetition_penalty: float | None = Field(None, gt=0)
+    logit_bias: dict[str, float] | None = Field(None, max_length=MAX_TOKEN_SETTINGS)
+    stop: _Stop | Annotated[List[_Stop], Field(max_length=MAX_STOPS)] | None = None
+    stop_token_ids: List[int] | None = Field(None, max_length=MAX_TOKEN_SETTINGS)
+    ignore_eos: bool | None = None
+    min_tokens: _Count | None = None
+    max_tokens: _Count | None = None
+    prompt_logprobs: _Count | None = None
+    include_stop_str_in_output: bool | None = None
+    skip_special_tokens: bool | None = None
+
+
+class GenerationRequest(Sampling, ModelRequest):
+    stream: bool = False
+    stream_options: StreamOptions | None = None
+    response_format: ResponseFormat | None = None
+    structured_outputs: StructuredOutputs | None = None
+    return_token_ids: bool = False
+    request_id: str | None = Field(None, max_length=256, description="ends the response's id; need not be unique")
+    user: str | None = None
+    # Features that are absent, which clients name in order to turn them off.
+    best_of: Literal[1] = 1
+    use_beam_search: Literal[False] = False
+    priority: Literal[0] = 0
+
+
+class CompletionRequest(GenerationRequest):
+    prompt: str | List[int] | List[str] | List[List[int]]
+    echo: bool = False
+    logprobs: _Count | None = None
+    add_special_tokens: bool = True
+    suffix: Literal[""] = ""
+
+
+class TextPart(Body):
+    type: Literal["text"]
+    text: str
+
+
+class CalledFunction(Body):
+    model_config = ConfigDict(extra="ignore")  # clients send back what their own parsers have added
+
+    name: str
+    arguments: str
+
+
+class ToolCall(Body):
+    id: str | None = None
+    type: Literal["function"] = "function"
+    function: CalledFunction
+    index: int | None = Field(None, exclude=True, description="left over from a stream")
+
+
+class Message(Body):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: str | List[TextPart] | None = None
+    name: str | None = None
+    tool_calls: List[ToolCall] | None = None
+    tool_call_id: str | None = None
+    reasoning_content: str | None = None
+    annotations: list[Any] = Field([], exclude=True, description="left over from a response")
+    parsed: Any = Field(None, exclude=True, description="left over from the client's parser")
+
+
+class Function(Body):
+    name: str = Field(min_length=1, max_length=256)
+    description: str | None = None
+    parameters: _Schema | None = None
+    strict: bool | None = None
+
+
+class Tool(Body):
+    type: Literal["function"]
+    function: Function
+
+
+class FunctionName(Body):
+    name: str
+
+
+class NamedTool(Body):
+    type: Literal["function"]
+    function: FunctionName
+
+
+class Conversation(Body):
+    """What the chat template reads, besides the messages."""
+
+    tools: List[Tool] | None = Field(None, max_length=MAX_TOOLS)
+    add_generation_prompt: bool | None = Field(None, description="by default on, unless the last message is continued")
+    continue_final_message: bool = False
+    chat_template_kwargs: dict[str, Any] = {}
+    reasoning_effort: str | None = Field(None, description="for a chat template that reads it")
+
+
+class ChatRequest(GenerationRequest, Conversation):
+    messages: List[Message] = Field(min_length=1)
+    max_completion_tokens: _Count | None = None
+    logprobs: bool = False
+    top_logprobs: _Count | None = None
+    tool_choice: Literal["none", "auto", "required"] | NamedTool | None = None
+    parallel_tool_calls: bool | None = None
+    # Labels, which change no answer.
+    metadata: dict[str, Any] | None = None
+    prompt_cache_key: str | None = None
+    safety_identifier: str | None = None
+    # More features that are absent.
+    store: Literal[False] = False
+    echo: Literal[False] = False
+    add_special_tokens: Literal[False] = False
+    modalities: List[Literal["text"]] = ["text"]
+    service_tier: Literal["auto", "default"] = "auto"
+
+
+class TokenizeRequest(ModelRequest, Conversation):
+    prompt: str | None = None
+    messages: List[Message] | None = None
+    add_special_tokens: bool | None = Field(None, description="by default on for a prompt, and off for messages")
+    return_token_strs: bool = False
+
+
+class DetokenizeRequest(ModelRequest):
+    tokens: List[int]

@@ -1,0 +1,155 @@
+"""From the engine's outputs to a response, whole or in chunks. Both come from the same deltas, so they agree."""
+
+import time
+import uuid
+from abc import ABC, abstractmethod
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import Any, ClassVar, TypeAlias
+
+from fuseplane.engine.request import Request
+from fuseplane.outputs import CompletionOutput, RequestOutput
+from fuseplane.serving.errors import ApiError
+from fuseplane.serving.protocol import GenerationRequest, StreamOptions
+from fuseplane.serving.scores import TextScores, chat_logprobs, prompt_logprobs
+from fuseplane.serving.tools import ToolUse
+from fuseplane.text.tokenizer import Tokenizer
+
+Json: TypeAlias = dict[str, Any]
+
+
+class Reply(ABC):
+    _PREFIX: ClassVar[str]
+    _WHOLE: ClassVar[str]
+    _CHUNK: ClassVar[str]
+
+    def __init__(self, body: GenerationRequest, requests: Sequence[Request], model: str) -> None:
+        self.requests = requests
+        self.is_streamed = body.stream
+        self._options = body.stream_options or StreamOptions()
+        self._returns_ids = body.return_token_ids
+        self._params = requests[0].params
+        self._head = {
+            "id": f"{self._PREFIX}-{body.request_id or uuid.uuid4().hex}",
+            "object": self._CHUNK if body.stream else self._WHOLE,
+            "created": int(time.time()),
+            "model": model,
+        }
+        self._begun: set[int] = set()
+        self._prompt_tokens = sum(len(request.prompt_token_ids) for request in requests)
+        self._completion_tokens = 0
+        self._cached_tokens: dict[int, int] = {}
+
+    def whole(self, outputs: Sequence[RequestOutput]) -> Json:
+        choices = [choice for place, output in enumerate(outputs) for choice in self._choices(place, output)]
+        return {**self._head, "choices": choices, "usage": self._usage()}
+
+    def chunks(self, place: int, output: RequestOutput) -> Iterator[Json]:
+        for choice in self._choices(place, output):
+            chunk = {**self._head, "choices": [choice]}
+            if self._options.include_usage:
+                chunk["usage"] = self._usage() if self._options.continuous_usage_stats else None
+            yield chunk
+
+    def last_chunks(self) -> list[Json]:
+        return [{**self._head, "choices": [], "usage": self._usage()}] if self._options.include_usage else []
+
+    @abstractmethod
+    def _write(self, index: int, request: Request, part: CompletionOutput, is_first: bool) -> list[Json]:
+        """A choice, or the chunks' choices, for a completion's next part. The last holds its finish reason."""
+
+    def _choices(self, place: int, output: RequestOutput) -> Iterator[Json]:
+        request = self.requests[place]
+        self._cached_tokens[place] = output.num_cached_tokens
+        for part in output.outputs:
+            if part.finish_reason == "error":
+                raise ApiError(str(part.stop_reason))
+            index = place * self._params.n + part.index
+            is_first = index not in self._begun
+            self._begun.add(index)
+            self._completion_tokens += len(part.token_ids)
+            choices = self._write(index, request, part, is_first)
+            if part.finish_reason:
+                choices[-1]["stop_reason"] = part.stop_reason
+            if self._returns_ids:
+                choices[-1]["token_ids"] = part.token_ids
+                choices[-1]["prompt_token_ids"] = request.prompt_token_ids if is_first else None
+            yield from choices
+
+    def _usage(self) -> Json:
+        return {
+            "prompt_tokens": self._prompt_tokens,
+            "completion_tokens": self._completion_tokens,
+            "total_tokens": self._prompt_tokens + self._completion_tokens,
+            "prompt_tokens_details": {"cached_tokens": sum(self._cached_tokens.values())},
+        }
+
+
+class TextReply(Reply):
+    _PREFIX, _WHOLE, _CHUNK = "cmpl", "text_completion", "text_completion"
+
+    def __init__(
+        self, body: GenerationRequest, requests: Sequence[Request], model: str, tokenizer: Tokenizer | None, echo: bool
+    ) -> None:
+        super().__init__(body, requests, model)
+        self._echoes = {request: _prompt_text(request, tokenizer) for request in requests} if echo else {}
+        self._shows_prompt_logprobs = body.prompt_logprobs is not None
+        skips_special = self._params.skip_special_tokens
+        self._scores: dict[int, TextScores] = defaultdict(lambda: TextScores(tokenizer, skips_special))
+
+    def _write(self, index: int, request: Request, part: CompletionOutput, is_first: bool) -> list[Json]:
+        echo = self._echoes.get(request) if is_first else None
+        choice = {"index": index, "text": (echo or "") + part.text, "logprobs": None, "finish_reason": part.finish_reason}
+        if part.logprobs is not None:
+            scores = self._scores[index]
+            if echo is not None:
+                scores.add_prompt(echo, request.prompt_token_ids, request.prompt_logprobs)
+            scores.add(part.token_ids, part.logprobs)
+            choice["logprobs"] = scores.take()
+        if self._shows_prompt_logprobs and is_first:
+            choice["prompt_logprobs"] = prompt_logprobs(request.prompt_logprobs)
+        return [choice]
+
+
+class ChatReply(Reply):
+    _PREFIX, _WHOLE, _CHUNK = "chatcmpl", "chat.completion", "chat.completion.chunk"
+
+    def __init__(
+        self, body: GenerationRequest, request: Request, model: str, tokenizer: Tokenizer, tools: ToolUse
+    ) -> None:
+        super().__init__(body, [request], model)
+        self._tokenizer = tokenizer
+        self._parsers = [tools.parser() for _ in range(request.params.n)]
+
+    def whole(self, outputs: Sequence[RequestOutput]) -> Json:
+        """vLLM gives what concerns a chat's one prompt beside the choices."""
+        response, request = super().whole(outputs), self.requests[0]
+        if self._returns_ids:
+            response["prompt_token_ids"] = request.prompt_token_ids
+        if self._params.prompt_logprobs is not None:
+            response["prompt_logprobs"] = prompt_logprobs(request.prompt_logprobs)
+        return response
+
+    def _write(self, index: int, request: Request, part: CompletionOutput, is_first: bool) -> list[Json]:
+        parser, params = self._parsers[index], self._params
+        deltas = parser.feed(part.text, part.finish_reason) or [{}]
+        if not self.is_streamed:
+            bodies = [{"message": {"role": "assistant", "refusal": None, **parser.message()}}]
+        else:
+            if is_first:
+                deltas[0] = {"role": "assistant", **deltas[0]}
+            bodies = [{"delta": delta} for delta in deltas]
+        choices: list[Json] = [{"index": index, **one, "logprobs": None, "finish_reason": None} for one in bodies]
+        if part.logprobs is not None:
+            choices[-1]["logprobs"] = chat_logprobs(
+                part.token_ids, part.logprobs, params.logprobs or 0, self._tokenizer, params.skip_special_tokens
+            )
+        if part.finish_reason:
+            choices[-1]["finish_reason"] = parser.finish_reason
+        return choices
+
+
+def _prompt_text(request: Request, tokenizer: Tokenizer | None) -> str:
+    if request.prompt is not None or tokenizer is None:
+        return request.prompt or ""
+    return tokenizer.decode(request.prompt_token_ids, request.params.skip_special_tokens)

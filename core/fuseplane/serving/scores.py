@@ -1,0 +1,98 @@
+"""Logprobs, in each of the API's three shapes."""
+
+import codecs
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from fuseplane.outputs import Logprob, Logprobs
+from fuseplane.text.tokenizer import Tokenizer
+
+_LOWEST = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
+_Utf8Decoder = codecs.getincrementaldecoder("utf-8")
+
+
+def _number(score: Logprob) -> float:
+    return score.logprob if score.logprob > _LOWEST else _LOWEST
+
+
+def _likeliest_first(scores: Logprobs) -> list[tuple[int, Logprob]]:
+    return sorted(scores.items(), key=lambda entry: entry[1].rank)
+
+
+def chat_logprobs(
+    token_ids: Sequence[int], scores: Sequence[Logprobs], count: int, tokenizer: Tokenizer, skips_special: bool
+) -> dict[str, Any]:
+    """A token that the text leaves out has no bytes, so that all the bytes join to the text."""
+
+    def entry(token: int, score: Logprob) -> dict[str, Any]:
+        data = b"" if skips_special and token in tokenizer.special_ids else tokenizer.token_bytes(token)
+        return {"token": tokenizer.token_text(token), "logprob": _number(score), "bytes": list(data)}
+
+    content = [
+        entry(token, own[token]) | {"top_logprobs": [entry(*other) for other in _likeliest_first(own)[:count]]}
+        for token, own in zip(token_ids, scores, strict=True)
+    ]
+    return {"content": content, "refusal": None}
+
+
+def prompt_logprobs(scores: Iterable[Logprobs | None]) -> list[dict[str, Any] | None]:
+    """vLLM's shape."""
+    return [
+        {str(token): vars(score) | {"logprob": _number(score)} for token, score in own.items()} if own else None
+        for own in scores
+    ]
+
+
+class TextScores:
+    """One choice's logprobs for /v1/completions, which place each token in the text."""
+
+    def __init__(self, tokenizer: Tokenizer | None, skips_special: bool) -> None:
+        self._tokenizer = tokenizer
+        self._skipped = tokenizer.special_ids if tokenizer and skips_special else frozenset()
+        self._decoder = _Utf8Decoder(errors="replace")
+        self._offset = 0
+        self._columns = self._empty()
+
+    def add_prompt(self, text: str, token_ids: Sequence[int], scores: Sequence[Logprobs | None]) -> None:
+        """The tokenizer may have added tokens, and a space, that the text does not show."""
+        for token, own in zip(token_ids, scores, strict=True):
+            self._add(token, own)
+            piece = self._decode(token)
+            if not text.startswith(piece, self._offset):
+                is_special = self._tokenizer is not None and token in self._tokenizer.special_ids
+                piece = "" if is_special else piece.removeprefix(" ")
+            self._offset = min(self._offset + len(piece), len(text))
+        self._decoder.reset()
+        self._offset = len(text)
+
+    def add(self, token_ids: Sequence[int], scores: Sequence[Logprobs]) -> None:
+        for token, own in zip(token_ids, scores, strict=True):
+            self._add(token, own)
+            self._offset += 0 if token in self._skipped else len(self._decode(token))
+
+    def take(self) -> dict[str, list[Any]]:
+        """What has been added since the last time."""
+        columns, self._columns = self._columns, self._empty()
+        return columns
+
+    @staticmethod
+    def _empty() -> dict[str, list[Any]]:
+        return {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []}
+
+    def _add(self, token: int, scores: Logprobs | None) -> None:
+        top: dict[str, float] = {}
+        for other, score in _likeliest_first(scores or {}):
+            top.setdefault(self._name(other), _number(score))  # two tokens may be spelt alike
+        row = (self._name(token), _number(scores[token]) if scores else None, top or None, self._offset)
+        for column, value in zip(self._columns.values(), row, strict=True):
+            column.append(value)
+
+    def _decode(self, token: int) -> str:
+        return self._decoder.decode(self._tokenizer.token_bytes(token)) if self._tokenizer else ""
+
+    def _name(self, token: int) -> str:
+        data = self._tokenizer.token_bytes(token) if self._tokenizer else b""
+        try:
+            return data.decode() or f"token_id:{token}"
+        except UnicodeDecodeError:
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)

@@ -1,0 +1,60 @@
+"""The server's settings. Names are vLLM's wherever it has the setting."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, field_validator, model_validator
+
+from fuseplane.config.base import Settings
+
+_Word = Annotated[str, Field(min_length=1)]
+
+
+def _listed(value: Any) -> Any:
+    """YAML gives one name as itself, and a name of digits as a number."""
+    entries = value if isinstance(value, list) else [value]
+    return [str(entry) if type(entry) is int else entry for entry in entries]
+
+
+class NameSettings(Settings):
+    served_model_name: list[_Word] = Field([], description="the names that requests may give; by default MODEL")
+
+    _names = field_validator("served_model_name", mode="before")(_listed)
+
+
+class ServerSettings(NameSettings):
+    host: str = Field("127.0.0.1", min_length=1, description="the address to listen on; 0.0.0.0 is every one")
+    port: int = Field(8000, ge=0, le=65535, description="0 takes a free one, which the log names")
+    api_key: list[str] = Field(
+        [], repr=False, description="every route but /health needs one of these; or set FUSEPLANE_API_KEY"
+    )
+    ssl_certfile: Path | None = Field(None, description="serve HTTPS with this certificate")
+    ssl_keyfile: Path | None = Field(None, description="its key, unless the certificate's file holds it")
+    max_num_queued_reqs: int = Field(
+        1024, ge=1, description="most prompts waiting or running; a request beyond them gets 429"
+    )
+    max_body_bytes: int = Field(4 << 20, ge=1, description="a larger request gets 413")
+    client_timeout: float = Field(
+        120, ge=1, le=86400, description="seconds for which a client may stall, sending or reading, before it is dropped"
+    )
+    shutdown_timeout: float = Field(
+        300, ge=0, le=86400, description="seconds that running requests get to finish after SIGTERM"
+    )
+    enable_auto_tool_choice: bool = Field(True, description="look for tool calls in the output, for tool_choice auto")
+    tool_call_parser: Literal["hermes"] = Field("hermes", description="how the model writes its tool calls")
+    disable_uvicorn_access_log: bool = Field(False, description="log no line for each request")
+
+    @field_validator("api_key", mode="before")
+    @classmethod
+    def _keys(cls, value: Any) -> Any:
+        keys = _listed(value)
+        # pydantic's own complaint would quote the key.
+        if not all(isinstance(key, str) and key.isascii() and key.isprintable() and key.strip() == key != "" for key in keys):
+            raise ValueError("api_key is empty, or is not text that a header can carry; give printable ASCII")
+        return keys
+
+    @model_validator(mode="after")
+    def _consistent(self) -> "ServerSettings":
+        if self.ssl_keyfile and not self.ssl_certfile:
+            raise ValueError("ssl_keyfile is given without its certificate; add ssl_certfile")
+        return self
