@@ -11,6 +11,7 @@ from typing import Any, Literal, NoReturn, TypeAlias, Union, get_args, get_origi
 
 from pydantic.fields import FieldInfo
 
+from fuseplane.cli.vllm_flags import lacking
 from fuseplane.config import CompilationConfig, EngineSettings
 from fuseplane.config.base import Settings
 from fuseplane.config.files import read_yaml
@@ -42,7 +43,7 @@ class Parser(argparse.ArgumentParser):
             if word.startswith("-"):
                 flag = re.split(r"[=.]", word)[0]
                 remedy = suggest(flag, self._option_string_actions, f"see {self.prog} --help")
-                raise SettingsError(f"{flag} is not a flag of {self.prog}; {remedy}")
+                raise SettingsError(lacking(flag) or f"{flag} is not a flag of {self.prog}; {remedy}")
         if unknown:
             self.error(f"{unknown[0]!r} was not expected here")
         return namespace, []
@@ -123,7 +124,8 @@ def read_settings(
     known = {name for model in models for name in _fields(model)}
     given = read_yaml(args.config) if "config" in args else {}
     for name in given.keys() - known:
-        raise SettingsError(f"{name} in {args.config} is not a setting; {suggest(name, known, 'see --help')}")
+        remedy = suggest(name, known, "see --help")
+        raise SettingsError(lacking(name) or f"{name} in {args.config} is not a setting; {remedy}")
     given = {**(defaults or {}), **{name: value for name, value in given.items() if value is not None}}
     given = flag_values(args, known, given)
     if "model_argument" in args:

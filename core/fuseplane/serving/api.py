@@ -76,10 +76,7 @@ class Api:
             async with aclosing(run_requests(self.thread, reply.requests, RequestOutputKind.FINAL_ONLY)) as outputs:
                 by_place = {place: output async for place, output in outputs}
         ordered = [by_place[place] for place in sorted(by_place)]
-        params = reply.requests[0].params
-        if params.logprobs is None and params.prompt_logprobs is None:
-            return reply.whole(ordered)
-        return await asyncio.to_thread(reply.whole, ordered)
+        return await asyncio.to_thread(reply.whole, ordered) if reply.has_scores else reply.whole(ordered)
 
     async def stream(self, reply: Reply) -> AsyncGenerator[Json, None]:
         with as_api_errors():
@@ -107,7 +104,9 @@ class Api:
     def check_name(self, name: str) -> None:
         if name not in self.names:
             remedy = suggest(name[:256], self.names, f"use {self.names[0]}")
-            raise ApiError(f"the model {name!r:.80} does not exist; {remedy}", 404, param="model", code="model_not_found")
+            raise ApiError(
+                f"the model {name!r:.80} does not exist; {remedy}", 404, param="model", code="model_not_found"
+            )
 
     def tokenize(self, given: Any) -> Json:
         body, tokenizer = self._read(TokenizeRequest, given), self._intake.require_tokenizer("/tokenize")

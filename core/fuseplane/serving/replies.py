@@ -29,6 +29,7 @@ class Reply(ABC):
         self._options = body.stream_options or StreamOptions()
         self._returns_ids = body.return_token_ids
         self._params = requests[0].params
+        self.has_scores = self._params.logprobs is not None or self._params.prompt_logprobs is not None
         self._head = {
             "id": f"{self._PREFIX}-{body.request_id or uuid.uuid4().hex}",
             "object": self._CHUNK if body.stream else self._WHOLE,
@@ -99,7 +100,12 @@ class TextReply(Reply):
 
     def _write(self, index: int, request: Request, part: CompletionOutput, is_first: bool) -> list[Json]:
         echo = self._echoes.get(request) if is_first else None
-        choice = {"index": index, "text": (echo or "") + part.text, "logprobs": None, "finish_reason": part.finish_reason}
+        choice = {
+            "index": index,
+            "text": (echo or "") + part.text,
+            "logprobs": None,
+            "finish_reason": part.finish_reason,
+        }
         if part.logprobs is not None:
             scores = self._scores[index]
             if echo is not None:

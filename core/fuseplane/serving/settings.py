@@ -35,7 +35,10 @@ class ServerSettings(NameSettings):
     )
     max_body_bytes: int = Field(4 << 20, ge=1, description="a larger request gets 413")
     client_timeout: float = Field(
-        120, ge=1, le=86400, description="seconds for which a client may stall, sending or reading, before it is dropped"
+        120,
+        ge=1,
+        le=86400,
+        description="seconds for which a client may stall, sending or reading, before it is dropped",
     )
     shutdown_timeout: float = Field(
         300, ge=0, le=86400, description="seconds that running requests get to finish after SIGTERM"
@@ -49,7 +52,9 @@ class ServerSettings(NameSettings):
     def _keys(cls, value: Any) -> Any:
         keys = _listed(value)
         # pydantic's own complaint would quote the key.
-        if not all(isinstance(key, str) and key.isascii() and key.isprintable() and key.strip() == key != "" for key in keys):
+        if not all(
+            isinstance(key, str) and key.isascii() and key.isprintable() and key.strip() == key != "" for key in keys
+        ):
             raise ValueError("api_key is empty, or is not text that a header can carry; give printable ASCII")
         return keys
 

@@ -1,0 +1,152 @@
+"""The routes. This imports no torch, so /health can answer while the model loads."""
+
+import asyncio
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from typing import TYPE_CHECKING, Any
+
+from fastapi import FastAPI, Request, Response
+from starlette.exceptions import HTTPException
+from starlette.types import Receive, Scope, Send
+
+from fuseplane import __version__
+from fuseplane.serving import protocol
+from fuseplane.serving.bodies import parse_json, to_json
+from fuseplane.serving.errors import ApiError
+from fuseplane.serving.gate import Gate, error_response
+from fuseplane.serving.openapi import describe, finish_document
+from fuseplane.serving.settings import ServerSettings
+
+if TYPE_CHECKING:
+    from fuseplane.serving.api import Api
+    from fuseplane.serving.metrics import Metrics
+
+_LARGE_BODY_BYTES = 1 << 17
+
+
+class Service:
+    """What the routes use, once the model has loaded."""
+
+    api: "Api"
+    metrics: "Metrics"
+
+    def __init__(self) -> None:
+        self.is_ready = False
+        self.has_settled = asyncio.Event()  # it is ready, or never will be
+
+    async def ready(self) -> "Api":
+        """A request that comes early waits."""
+        await self.has_settled.wait()
+        if not self.is_ready:
+            raise ApiError("the server has stopped before its model loaded; see its log", 503)
+        return self.api
+
+
+class EventStream(Response):
+    """Takes a chunk only when the last has been sent, so a slow reader leaves its backlog in the engine's own lists."""
+
+    def __init__(self, chunks: AsyncGenerator[dict[str, Any], None]) -> None:
+        super().__init__(
+            headers={"cache-control": "no-cache", "x-accel-buffering": "no"}, media_type="text/event-stream"
+        )
+        del self.headers["content-length"]
+        self._chunks = chunks
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
+        ending = b"data: [DONE]\n\n"
+        try:
+            async with aclosing(self._chunks) as chunks:
+                async for chunk in chunks:
+                    await send({"type": "http.response.body", "body": _event(chunk), "more_body": True})
+        except ApiError as error:
+            ending = _event(error.body()) + ending
+        await send({"type": "http.response.body", "body": ending})
+
+
+def make_app(service: Service, settings: ServerSettings) -> FastAPI:
+    # FastAPI's pages of documentation load their scripts from other hosts.
+    app = FastAPI(title="Fuseplane", version=__version__, docs_url=None, redoc_url=None, redirect_slashes=False)
+    app.add_middleware(Gate, settings=settings)
+    app.add_exception_handler(HTTPException, _no_route)
+
+    async def read(request: Request) -> tuple["Api", Any, bool]:
+        api, data = await service.ready(), request.scope.pop("body")
+        is_large = len(data) > _LARGE_BODY_BYTES
+        return api, await api.work(parse_json, data, is_slow=True) if is_large else parse_json(data), is_large
+
+    async def generate(request: Request) -> Response:
+        api, body, is_large = await read(request)
+        reply = await api.prepare(request.scope["path"], body, is_large)
+        if reply.is_streamed:
+            return EventStream(api.stream(reply))
+        whole = await api.whole(reply)
+        return await asyncio.to_thread(_by_choice, whole) if reply.has_scores else _json(whole)
+
+    @app.post("/v1/chat/completions", **describe(protocol.ChatRequest, "ChatCompletion", can_stream=True))
+    async def chat_completions(request: Request) -> Response:
+        return await generate(request)
+
+    @app.post("/v1/completions", **describe(protocol.CompletionRequest, "Completion", can_stream=True))
+    async def completions(request: Request) -> Response:
+        return await generate(request)
+
+    @app.post("/tokenize", **describe(protocol.TokenizeRequest, "Tokens"))
+    async def tokenize(request: Request) -> Response:
+        api, body, is_large = await read(request)
+        return await api.work(lambda given: _json(api.tokenize(given)), body, is_slow=is_large)
+
+    @app.post("/detokenize", **describe(protocol.DetokenizeRequest, "Text"))
+    async def detokenize(request: Request) -> Response:
+        api, body, is_large = await read(request)
+        return await api.work(lambda given: _json(api.detokenize(given)), body, is_slow=is_large)
+
+    @app.get("/v1/models", **describe(None, "Models"))
+    async def models() -> Response:
+        return _json({"object": "list", "data": (await service.ready()).models()})
+
+    @app.get("/v1/models/{name:path}", **describe(None, "Model"))
+    async def model(name: str) -> Response:
+        api = await service.ready()
+        api.check_name(name)
+        return _json(api.models()[api.names.index(name)])
+
+    @app.head("/health", include_in_schema=False)
+    @app.get("/health", **describe(None, None))
+    async def health() -> Response:
+        if not service.is_ready:
+            raise ApiError("the model is loading; try again shortly", 503, code="starting")
+        service.api.check_health()
+        return Response()
+
+    @app.get("/version", **describe(None, "Version"))
+    async def version() -> Response:
+        return _json({"version": __version__})
+
+    @app.get("/metrics", **describe(None, None))
+    async def metrics() -> Response:
+        await service.ready()
+        return Response(service.metrics.text(), media_type="text/plain; version=0.0.4")
+
+    finish_document(app, has_key=bool(settings.api_key))
+    return app
+
+
+def _event(chunk: dict[str, Any]) -> bytes:
+    return f"data: {to_json(chunk)}\n\n".encode()
+
+
+def _json(body: dict[str, Any]) -> Response:
+    return Response(to_json(body), media_type="application/json")
+
+
+def _by_choice(body: dict[str, Any]) -> Response:
+    """The encoder keeps the GIL, so a reply with many logprobs is given to it in parts."""
+    choices = ",".join([to_json(choice) for choice in body.pop("choices")])
+    return Response(f'{to_json(body)[:-1]},"choices":[{choices}]}}', media_type="application/json")
+
+
+async def _no_route(request: Request, error: Exception) -> Response:
+    assert isinstance(error, HTTPException)
+    message = f"{request.method[:16]} {request.scope['path'][:80]} is not served; /openapi.json lists the routes"
+    return error_response(ApiError(message, error.status_code), error.headers)

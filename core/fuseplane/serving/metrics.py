@@ -1,0 +1,124 @@
+"""Prometheus metrics, under vLLM's names and labels so that its dashboards work."""
+
+from collections.abc import Iterator, Sequence
+
+from prometheus_client import CollectorRegistry, Counter, Histogram, Info, ProcessCollector, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from fuseplane.serving.engine_thread import EngineThread
+from fuseplane.serving.ticket import Ticket
+
+_LABELS = ("model_name", "engine")
+_SECONDS = [round(step * 10.0**power, 4) for power in range(-3, 3) for step in (1, 1.5, 2.5, 4, 5, 7.5)]
+_COUNTS = [step * 10**power for power in range(6) for step in (1, 2, 5)]
+
+
+class Metrics(Collector):
+    """Counts from the moment when it is made, so a warm-up leaves no trace."""
+
+    def __init__(self, thread: EngineThread, model_name: str) -> None:
+        self._thread = thread
+        self._baseline = thread.stats
+        self._labels = (model_name, "0")
+        self._registry = CollectorRegistry()
+        self._prompt_tokens = self._counter("prompt_tokens", "Prompt tokens of requests that were computed.")
+        self._generated_tokens = self._counter("generation_tokens", "Tokens generated.")
+        finished = Counter(
+            "vllm:request_success", "Choices finished.", [*_LABELS, "finished_reason"], registry=self._registry
+        )
+        self._finished = {why: finished.labels(*self._labels, why) for why in ("stop", "length", "abort", "error")}
+        self._first_token = self._histogram("time_to_first_token_seconds", "From arrival to the first token.")
+        self._token_gaps = [
+            self._histogram(name, "From one token to the next.")
+            for name in ("inter_token_latency_seconds", "time_per_output_token_seconds")  # the second is the older
+        ]
+        self._token_time = self._histogram("request_time_per_output_token_seconds", "A request's mean time per token.")
+        self._total_time = self._histogram("e2e_request_latency_seconds", "From arrival to the last token.")
+        self._queue_time = self._histogram("request_queue_time_seconds", "From arrival to the first step.")
+        self._prefill_time = self._histogram("request_prefill_time_seconds", "From the first step to the first token.")
+        self._decode_time = self._histogram("request_decode_time_seconds", "From the first token to the last.")
+        self._running_time = self._histogram("request_inference_time_seconds", "From the first step to the last token.")
+        self._prompt_length = self._histogram("request_prompt_tokens", "A request's prompt tokens.", _COUNTS)
+        self._output_length = self._histogram("request_generation_tokens", "A request's generated tokens.", _COUNTS)
+        self._longest = self._histogram("request_max_num_generation_tokens", "Its longest choice's tokens.", _COUNTS)
+        self._n = self._histogram("request_params_n", "A request's n.", _COUNTS[:8])
+        self._max_tokens = self._histogram("request_params_max_tokens", "A request's max_tokens.", _COUNTS)
+        names = ("block_size", "enable_prefix_caching", "gpu_memory_utilization")
+        cache = {name: str(getattr(thread.engine.settings, name)) for name in names}
+        Info("vllm:cache_config", "The cache's settings.", registry=self._registry).info(
+            cache | {"num_gpu_blocks": str(thread.stats.num_blocks), "engine": "0"}
+        )
+        ProcessCollector(registry=self._registry)
+        self._registry.register(self)
+        thread.observer = self._observe
+
+    def text(self) -> bytes:
+        return generate_latest(self._registry)
+
+    def collect(self) -> Iterator[Metric]:
+        now, then = self._thread.stats, self._baseline
+        gauges = [
+            ("num_requests_running", "Sequences in the batch.", now.num_running),
+            ("num_requests_waiting", "Sequences in the queue.", now.num_waiting),
+            ("kv_cache_usage_perc", "Share of the cache's blocks that requests hold, from 0 to 1.", now.cache_usage),
+            ("gpu_cache_usage_perc", "The older name of kv_cache_usage_perc.", now.cache_usage),
+        ]
+        counters = [
+            (
+                "prefix_cache_queries",
+                "Prompt tokens looked up.",
+                now.prefix_queried_tokens - then.prefix_queried_tokens,
+            ),
+            ("prefix_cache_hits", "Prompt tokens found in the cache.", now.prefix_hit_tokens - then.prefix_hit_tokens),
+            ("num_preemptions", "Sequences that gave way to others.", now.preemptions - then.preemptions),
+        ]
+        for kind, rows in ((GaugeMetricFamily, gauges), (CounterMetricFamily, counters)):
+            for name, about, value in rows:
+                family = kind(f"vllm:{name}", about, labels=_LABELS)
+                family.add_metric(self._labels, value)
+                yield family
+
+    def _counter(self, name: str, about: str) -> Counter:
+        return Counter(f"vllm:{name}", about, _LABELS, registry=self._registry).labels(*self._labels)
+
+    def _histogram(self, name: str, about: str, buckets: Sequence[float] = _SECONDS) -> Histogram:
+        return Histogram(f"vllm:{name}", about, _LABELS, registry=self._registry, buckets=buckets).labels(*self._labels)
+
+    def _observe(self, ticket: Ticket, now: float) -> None:
+        request, before = ticket.request, ticket.progress.marks
+        lengths = [len(completion.token_ids) for completion in request.completions]
+        if gained := sum(lengths) - sum(mark.num_tokens for mark in before):
+            self._generated_tokens.inc(gained)
+            if ticket.last_token_time is not None:
+                for histogram in self._token_gaps:
+                    histogram.observe(now - ticket.last_token_time)
+            ticket.last_token_time = now
+        was_computed = gained or request.completions[0].finish_reason != "abort"
+        if not before and was_computed:
+            self._prompt_tokens.inc(len(request.prompt_token_ids))
+            self._first_token.observe(now - request.metrics.arrival_time)
+        if request.finished:
+            self._observe_end(ticket, lengths, now)
+
+    def _observe_end(self, ticket: Ticket, lengths: list[int], now: float) -> None:
+        request = ticket.request
+        reasons = [completion.finish_reason or "abort" for completion in request.completions]
+        for reason in reasons:
+            self._finished[reason].inc()
+        if "abort" in reasons:  # its times say when the client left, and nothing about the server
+            return
+        arrival, first = request.metrics.arrival_time, request.metrics.first_token_time or now
+        scheduled = ticket.scheduled_time or first
+        self._total_time.observe(now - arrival)
+        self._queue_time.observe(scheduled - arrival)
+        self._prefill_time.observe(first - scheduled)
+        self._decode_time.observe(now - first)
+        self._running_time.observe(now - scheduled)
+        if max(lengths) > 1:
+            self._token_time.observe((now - first) / (max(lengths) - 1))
+        self._prompt_length.observe(len(request.prompt_token_ids))
+        self._output_length.observe(sum(lengths))
+        self._longest.observe(max(lengths))
+        self._n.observe(request.params.n)
+        self._max_tokens.observe(request.max_tokens)

@@ -1,0 +1,71 @@
+"""The OpenAPI document. Routes read and write their own JSON, so FastAPI is told here what that holds."""
+
+from typing import Any
+
+from fastapi import FastAPI, Response
+from pydantic import BaseModel
+from pydantic.json_schema import models_json_schema
+
+from fuseplane.serving import protocol
+
+_Schema = dict[str, Any]
+_TEXT, _INTEGER = {"type": "string"}, {"type": "integer"}
+_MAYBE_TEXT, _MAYBE_OBJECT = {"type": ["string", "null"]}, {"type": ["object", "null"]}
+
+
+def _object(**fields: _Schema) -> _Schema:
+    return {"type": "object", "properties": fields, "required": list(fields)}
+
+
+def _list(entry: _Schema) -> _Schema:
+    return {"type": "array", "items": entry}
+
+
+def _named(name: str) -> _Schema:
+    return {"$ref": f"#/components/schemas/{name}"}
+
+
+def _completion(kind: str, **own: _Schema) -> _Schema:
+    choice = _object(
+        index=_INTEGER, **own, logprobs=_MAYBE_OBJECT, finish_reason={"enum": ["stop", "length", "tool_calls"]}
+    )
+    usage = _object(prompt_tokens=_INTEGER, completion_tokens=_INTEGER, total_tokens=_INTEGER)
+    return _object(id=_TEXT, object={"const": kind}, created=_INTEGER, model=_TEXT, choices=_list(choice), usage=usage)
+
+
+_RESPONSES = {
+    "Completion": _completion("text_completion", text=_TEXT),
+    "ChatCompletion": _completion("chat.completion", message=_object(role={"const": "assistant"}, content=_MAYBE_TEXT)),
+    "Tokens": _object(count=_INTEGER, max_model_len=_INTEGER, tokens=_list(_INTEGER)),
+    "Text": _object(prompt=_TEXT),
+    "Model": _object(id=_TEXT, object={"const": "model"}, created=_INTEGER, owned_by=_TEXT, max_model_len=_INTEGER),
+    "Models": _object(object={"const": "list"}, data=_list(_named("Model"))),
+    "Version": _object(version=_TEXT),
+    "Error": _object(error=_object(message=_TEXT, type=_TEXT, param=_MAYBE_TEXT, code=_MAYBE_TEXT)),
+}
+_REQUESTS = (protocol.ChatRequest, protocol.CompletionRequest, protocol.TokenizeRequest, protocol.DetokenizeRequest)
+
+
+def _content(name: str) -> dict[str, Any]:
+    return {"application/json": {"schema": _named(name)}}
+
+
+def describe(request: type[BaseModel] | None, response: str | None, can_stream: bool = False) -> dict[str, Any]:
+    """The keywords for a route's decorator."""
+    content = (_content(response) if response else {}) | ({"text/event-stream": {}} if can_stream else {})
+    errors = {status: {"description": "An error", "content": _content("Error")} for status in ("4XX", "503")}
+    body = {"requestBody": {"required": True, "content": _content(request.__name__)}} if request else None
+    responses = {200: {"content": content} if content else {}, **errors}
+    return {"response_class": Response, "responses": responses, "openapi_extra": body}
+
+
+def finish_document(app: FastAPI, has_key: bool) -> None:
+    """Adds what the routes refer to. FastAPI keeps the document, and serves it as changed here."""
+    document = app.openapi()
+    modes: Any = [(model, "validation") for model in _REQUESTS]
+    _, requests = models_json_schema(modes, ref_template=_named("{model}")["$ref"])
+    document["components"] = {"schemas": requests["$defs"] | _RESPONSES}
+    if has_key:
+        document["components"]["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
+        document["security"] = [{"key": []}]
+        document["paths"]["/health"]["get"]["security"] = []
