@@ -1,12 +1,35 @@
 """How one request chooses its tokens and when it stops."""
 
+import warnings
 from typing import Annotated, Any
 
 from pydantic import Field, field_validator, model_validator
 
 from fuseplane.config.base import Settings
+from fuseplane.outputs import RequestOutputKind as RequestOutputKind
 
 _Text = Annotated[str, Field(min_length=1)]
+
+
+with warnings.catch_warnings():
+    warnings.filterwarnings("ignore", 'Field name "json"')  # vLLM's name hides a method that pydantic has deprecated
+
+    class StructuredOutputsParams(Settings):
+        """What the output must look like. Give exactly one field."""
+
+        json: dict[str, Any] | str | None = Field(None, description="a JSON schema, or its text")  # type: ignore[assignment]
+        regex: str | None = Field(None, description="a regular expression that the whole output matches")
+        choice: list[str] | None = Field(None, min_length=1, description="the output is one of these")
+        grammar: str | None = Field(None, description="a context-free grammar, in Lark or GBNF")
+        json_object: bool | None = Field(None, description="the output is any JSON object")
+
+        @model_validator(mode="after")
+        def _has_one(self) -> "StructuredOutputsParams":
+            given = [name for name, value in self if value is not None and value is not False]
+            if len(given) != 1:
+                names = ", ".join(given or type(self).model_fields)
+                raise ValueError(f"{len(given)} constraints are given; give exactly one of {names}")
+            return self
 
 
 class SamplingParams(Settings):
@@ -28,12 +51,20 @@ class SamplingParams(Settings):
     stop_token_ids: list[int] = Field([], description="token ids that end the output")
     ignore_eos: bool = Field(False, description="go on past the model's end-of-text tokens")
     min_tokens: int = Field(0, ge=0, description="nothing stops the output before this many tokens")
-    max_tokens: int | None = Field(16, ge=1, description="most tokens to generate; None runs to the context's end")
+    max_tokens: int | None = Field(
+        16, ge=0, description="most tokens to generate; 0 only reads the prompt, and None runs to the context's end"
+    )
     logprobs: int | None = Field(None, ge=0, description="score each output token, and this many alternatives")
     prompt_logprobs: int | None = Field(None, ge=0, description="the same for each prompt token")
     include_stop_str_in_output: bool = Field(False, description="keep the stop string or stop token in the text")
     skip_special_tokens: bool = Field(True, description="leave special tokens out of the text")
     detokenize: bool = Field(True, description="produce text as well as token ids")
+    structured_outputs: StructuredOutputsParams | None = Field(
+        None, description="constrain the output by one of json, regex, choice, grammar and json_object"
+    )
+    output_kind: RequestOutputKind = Field(
+        RequestOutputKind.CUMULATIVE, exclude=True, description="what AsyncLLM.generate yields"
+    )
 
     @field_validator("stop", "stop_token_ids", mode="before")
     @classmethod

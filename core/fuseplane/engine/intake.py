@@ -2,16 +2,18 @@
 
 import operator
 import random
+import threading
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import count
 from typing import Any
 
 from fuseplane.config import EngineSettings
+from fuseplane.engine.grammar import Grammar, Grammars
 from fuseplane.engine.request import Request
 from fuseplane.errors import RequestError
 from fuseplane.inputs import Prompt, TokensPrompt
 from fuseplane.loading.description import ModelDescription
-from fuseplane.sampling_params import SamplingParams
+from fuseplane.sampling_params import SamplingParams, StructuredOutputsParams
 from fuseplane.text.chat import Message
 from fuseplane.text.tokenizer import Tokenizer
 
@@ -26,6 +28,8 @@ class Intake:
         self._cache_tokens = cache_tokens
         self._ids = count()
         self._seeds = random.Random(settings.seed)
+        self._grammars: Grammars | None = None
+        self._lock = threading.Lock()
         own_eos = tokenizer.eos_token_id if tokenizer else None
         self.eos_token_ids = model.eos_token_ids
         if own_eos is not None and own_eos < model.config.vocab_size:
@@ -35,7 +39,7 @@ class Intake:
         return SamplingParams(**self._model.sampling_defaults)
 
     def make_request(self, prompt: Prompt, params: SamplingParams, max_logprobs: int | None = None) -> Request:
-        """Raises `RequestError`, and touches no engine state that another request depends on."""
+        """Raises `RequestError`, and touches no state that another request depends on. Any thread may call it."""
         text, token_ids = self._read_prompt(prompt)
         params = self._with_defaults(params)
         eos_token_ids = frozenset() if params.ignore_eos else self.eos_token_ids
@@ -48,6 +52,7 @@ class Intake:
             prompt_token_ids=token_ids,
             params=params,
             max_tokens=self._fit(len(token_ids), params.max_tokens),
+            grammar=self._compile(params.structured_outputs) if params.structured_outputs else None,
             seed=self._seeds.getrandbits(64) if params.seed is None else params.seed,
             eos_token_ids=eos_token_ids,
         )
@@ -62,6 +67,13 @@ class Intake:
         if self._tokenizer is None:
             raise RequestError(f"{purpose} needs a tokenizer; use token ids, or turn off skip_tokenizer_init")
         return self._tokenizer
+
+    def _compile(self, constraint: StructuredOutputsParams) -> Grammar:
+        with self._lock:
+            if self._grammars is None:
+                tokenizer = self.require_tokenizer("a structured output")
+                self._grammars = Grammars(tokenizer, self._model.config.vocab_size, self.eos_token_ids)
+        return self._grammars.compile(constraint)
 
     def _read_prompt(self, prompt: Any) -> tuple[str | None, list[int]]:
         fields = {"prompt": prompt} if isinstance(prompt, str) else prompt
@@ -114,15 +126,15 @@ class Intake:
     def _fit(self, prompt_len: int, max_tokens: int | None) -> int:
         """How many tokens the request may generate."""
         limit = self._model.max_context
-        if prompt_len >= limit:
+        if prompt_len + (max_tokens != 0) > limit:
             raise RequestError(
                 f"the prompt has {prompt_len} tokens, which leaves none of this model's maximum context length of "
                 f"{limit} for the output; shorten it, or raise max_model_len"
             )
         # The last token is never computed, so it needs no slot.
         room = self._cache_tokens - prompt_len + 1
-        wanted = min(max_tokens or max(room, 1), limit - prompt_len)
-        if wanted > room:
+        wanted = min(max(room, 1) if max_tokens is None else max_tokens, limit - prompt_len)
+        if max(wanted, 1) > room:
             raise RequestError(
                 f"{prompt_len} prompt tokens and {wanted} output tokens exceed the whole cache, which holds "
                 f"{self._cache_tokens}; shorten the request, or give the cache more memory"

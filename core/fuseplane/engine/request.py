@@ -4,6 +4,8 @@ import time
 from collections.abc import Set
 from dataclasses import dataclass, field
 
+from fuseplane.engine.constrained import ConstrainedSampler
+from fuseplane.engine.grammar import Grammar
 from fuseplane.engine.sampler import SequenceSampler
 from fuseplane.engine.sequence import Sequence
 from fuseplane.outputs import CompletionOutput, FinishReason, Logprobs, RequestMetrics, RequestOutput
@@ -23,6 +25,7 @@ class Request:
     max_tokens: int  # within the context
     seed: int
     eos_token_ids: Set[int]  # empty with ignore_eos
+    grammar: Grammar | None = None
     keeps_blocks: bool = False  # after it finishes, until it is aborted, so that other requests can fork from it
     metrics: RequestMetrics = field(default_factory=lambda: RequestMetrics(time.monotonic()))
     completions: list["Completion"] = field(default_factory=list)  # the first computes the prompt for all
@@ -55,7 +58,9 @@ class Completion:
         self.index = index
         self.sequence = Sequence(prompt, request.metrics.arrival_time, params.prompt_logprobs is not None and not index)
         self._stop_ids = {*params.stop_token_ids, *request.eos_token_ids}
-        self.sampler = SequenceSampler(params, request.seed, index, prompt, self._stop_ids, vocab_size)
+        sampling = (params, request.seed, index, prompt, self._stop_ids, vocab_size)
+        self._constraint = ConstrainedSampler(*sampling, request.grammar) if request.grammar else None
+        self.sampler = self._constraint or SequenceSampler(*sampling)
         self.stream: TextStream | None = None
         if tokenizer is not None and params.detokenize:
             self.stream = TextStream(
@@ -64,6 +69,7 @@ class Completion:
                 params.stop,
                 keep_stop=params.include_stop_str_in_output,
                 skip_special=params.skip_special_tokens,
+                keep_space=request.grammar is not None,
             )
         self.token_ids: list[int] = []
         self.logprobs: list[Logprobs] = []
@@ -71,7 +77,11 @@ class Completion:
         self.stop_reason: int | str | None = None
 
     def append(self, token: int) -> None:
-        params, stream = self.request.params, self.stream
+        params, stream, constraint = self.request.params, self.stream, self._constraint
+        if not self.request.max_tokens:
+            self.logprobs.clear()  # the step that reads a prompt's end always draws a token
+            self.finish("length")
+            return
         self.token_ids.append(token)
         self.sequence.token_ids.append(token)
         self.sampler.observe(token)
@@ -82,6 +92,10 @@ class Completion:
             self.finish("stop", None if token in self.request.eos_token_ids else token)
         elif stream and (stop := stream.push(token, may_stop)) is not None:
             self.finish("stop", stop)
+        elif constraint and constraint.is_complete:
+            self.finish("stop")
+        elif constraint and constraint.error:
+            self.finish("error", constraint.error)
         elif len(self.token_ids) == self.request.max_tokens:
             self.finish("length")
 

@@ -3,6 +3,7 @@
 import json
 import os
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from datetime import datetime
 from functools import lru_cache
 from pathlib import Path
@@ -95,7 +96,19 @@ def _plain(message: Message, index: int) -> dict[str, Any]:
             content = "\n".join(map(str, texts))
     if not isinstance(content, str) and not (content is None and message.get("tool_calls")):
         raise RequestError(f"message {index} holds something other than text; give a string or text parts")
+    if isinstance(calls := message.get("tool_calls"), list) and calls:
+        return {**message, "content": content or "", "tool_calls": [_plain_call(call) for call in calls]}
     return {**message, "content": content}
+
+
+def _plain_call(call: Any) -> Any:
+    """OpenAI's clients send a call's arguments as JSON text, and templates expect an object."""
+    with suppress(KeyError, TypeError, ValueError, RecursionError):
+        return {
+            **call,
+            "function": {**call["function"], "arguments": json.loads(call["function"]["arguments"] or "{}")},
+        }
+    return call
 
 
 def _cut_after(text: str, content: str) -> str:

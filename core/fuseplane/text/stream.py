@@ -19,13 +19,15 @@ class TextStream:
         *,
         keep_stop: bool,
         skip_special: bool,
+        keep_space: bool = False,
     ) -> None:
+        """`keep_space` keeps the leading space that a tokenizer drops from the start of a text."""
         self.pieces: list[str] = []
         self._tokenizer = tokenizer
         self._stops = stops
         self._keep_stop = keep_stop
         self._skipped = tokenizer.special_ids if skip_special else frozenset()
-        self._has_begun = any(token not in self._skipped for token in prompt_ids)
+        self._has_begun = keep_space or any(token not in self._skipped for token in prompt_ids)
         self._decoder = _Utf8Decoder(errors="replace")
         self._held = ""
 

@@ -16,6 +16,7 @@ _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
 _BYTES = {chr(byte): byte for byte in _PRINTABLE}
 _BYTES |= {chr(0x100 + rank): byte for rank, byte in enumerate(sorted(set(range(256)).difference(_PRINTABLE)))}
 _BYTE_PIECE = re.compile("<0x([0-9A-F]{2})>")
+_LONG_TEXT = 4096
 _TOKEN_FIELDS = ("content", "single_word", "lstrip", "rstrip", "normalized", "special")
 
 
@@ -137,6 +138,8 @@ class JsonTokenizer(Tokenizer):
         return [{name: token[name] for name in _TOKEN_FIELDS if name in token} for token in missing]
 
     def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
+        if len(text) > _LONG_TEXT:  # only the batch form lets other threads run meanwhile
+            return list(self._inner.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids)
         return list(self._inner.encode(text, add_special_tokens=add_special_tokens).ids)
 
     def decode(self, token_ids: Sequence[int], skip_special_tokens: bool = False) -> str:
