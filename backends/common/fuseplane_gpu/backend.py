@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import TYPE_CHECKING, cast
 
 from fuseplane.backend import (
     AttentionBackend,
@@ -15,19 +16,24 @@ from fuseplane.backend import (
     Kernel,
     LinearKernel,
     Platform,
+    Program,
+    Replay,
     Runtime,
     Settings,
     Unavailable,
     hookimpl,
 )
 from fuseplane_gpu import evidence
-from fuseplane_gpu.declare import Declarations, planned
-from fuseplane_gpu.installed import is_installed, why_unusable
+from fuseplane_gpu.declare import Declarations
+from fuseplane_gpu.installed import is_installed, lacks_toolkit, why_unusable
 from fuseplane_gpu.package import Package
-from fuseplane_gpu.runtime import GpuRuntime
 from fuseplane_gpu.triton_kernels import TRITON
 
+if TYPE_CHECKING:
+    from fuseplane_gpu.runtime import GpuRuntime
+
 GIB = 1 << 30
+_SPARED = frozenset({"route", "head_linear"})  # Inductor would sort, and widen the weight at every step
 
 
 @dataclass(frozen=True)
@@ -92,7 +98,11 @@ class GpuBackend:
 
     @hookimpl
     def fuseplane_runtime(self, device: Device) -> Runtime | None:
-        return GpuRuntime(device) if self._serves(device) else None
+        if not self._serves(device):
+            return None
+        from fuseplane_gpu.runtime import GpuRuntime
+
+        return GpuRuntime(device)
 
     @hookimpl
     def fuseplane_emulator(self, device: Device) -> Runtime | None:
@@ -126,11 +136,12 @@ class GpuBackend:
 
     @hookimpl
     def fuseplane_compiler(self, device: Device) -> Inductor | None:
-        return Inductor() if self._serves(device) else None
+        # Without a compiler, `custom_ops` is `all`, and the plain ops run our kernels.
+        return Inductor(spares=_SPARED) if self._serves(device) and not lacks_toolkit() else None
 
     @hookimpl
     def fuseplane_capture(self, device: Device) -> Capture | None:
-        return planned("graph capture") if self._serves(device) else None
+        return _capture if self._serves(device) else None
 
     def _serves(self, device: Device) -> bool:
         return any(one.example.platform == device.platform for one in self._targets)
@@ -159,3 +170,7 @@ class GpuBackend:
         )
         reason = why_unusable("rocm" if architecture.startswith("gfx") else "cuda")
         return Unavailable(f"{card.name} is here, but {reason}", device) if reason else device
+
+
+def _capture(program: Program, runtime: Runtime) -> Replay:
+    return cast("GpuRuntime", runtime).capture(program)

@@ -48,6 +48,9 @@ def declare(device: Device, nvfp4: bool = False, mla_writes: tuple[str, ...] = (
         kernel("triton_silu_and_mul_quant", "silu_and_mul_quant", quantises(*fp8, *fp4)),
         kernel("TRITON_MLA", "latent_attention", cache_of("TRITON_MLA")),
         kernel("triton_experts", "experts", _own_experts),
+        kernel("triton_route", "route"),
+        kernel("triton_head_linear", "head_linear"),
+        kernel("triton_sample", "sample"),
     ]
     # Where neither op runs a kernel, Inductor fuses their plain forms itself.
     own.defaults += [

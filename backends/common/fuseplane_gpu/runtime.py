@@ -1,39 +1,89 @@
-"""One engine's hold on a card."""
+"""One engine's hold on a card. A ROCm build of PyTorch answers to `torch.cuda` too."""
 
-from collections.abc import Callable, Hashable
-from contextlib import AbstractContextManager, ExitStack
-from dataclasses import dataclass
+import logging
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import cached_property
 from importlib import import_module
 from typing import Any, TypeVar, cast
 
-from fuseplane.backend import Device, Runtime, Step
+import torch
 
+from fuseplane.backend import Device, PlatformError, Program, Replay, Runtime, SettingsError, Step
+from fuseplane_gpu.capture.graphs import Graphs
+from fuseplane_gpu.capture.padding import Padding
+from fuseplane_gpu.capture.recorder import CardRecorder, Recorder
+
+__all__ = ["GpuRuntime", "Padding"]
+
+logger = logging.getLogger("fuseplane")
 Shared = TypeVar("Shared")
 Context = Callable[[], AbstractContextManager[object]]
-
-
-@dataclass(frozen=True)
-class Padding:
-    """How a step will run."""
-
-    num_tokens: int  # the rows of its activations; those past the step's own count are padding
-    records_attention: bool = False  # `attend` runs inside a graph, so what it is passed is frozen for this size
-    is_decode: bool = False  # that graph serves only steps with one token for each sequence
+# What comes after the measurement, and is in no plan: kernels' code, the graphs themselves, and libraries' buffers.
+_RESERVED_BYTES = 1 << 30
 
 
 class GpuRuntime(Runtime):
+    is_asynchronous = True
+    pins_memory = True
+    max_recorded_tokens = 512  # longer steps take so long that launches do not count
+    max_warm_up_tokens = 1 << 31
+
     def __init__(self, device: Device) -> None:
         super().__init__(device)
         # Kernels add these as they load, each under a key of its own.
         self.while_tuning: dict[Hashable, Context] = {}  # around the warm-up, if the settings ask for tuning
         self.while_recording: dict[Hashable, Context] = {}  # around the recording of graphs
+        self.graphs = Graphs()
         self._shared: dict[Hashable, object] = {}
         self._closing = ExitStack()
 
-    @property
+    @cached_property
     def index(self) -> int:
         """Of this rank's card, among those that the process sees."""
-        return self.device.placement.local_rank
+        placement, count = self.device.placement, torch.cuda.device_count()
+        if not count or not torch.cuda.is_available():
+            raise PlatformError(f"PyTorch cannot use {self.device.name}; install a driver that its build supports")
+        if count == 1 and self.settings and self.settings.distributed_executor_backend == "ray":
+            return 0  # Ray shows each worker only its own
+        if count < placement.local_size:
+            raise SettingsError(
+                f"{placement.local_size} ranks need a card each, and this process sees {count}; "
+                "lower tensor_parallel_size, or make more cards visible"
+            )
+        return placement.local_rank
+
+    @property
+    def recorder(self) -> Recorder:
+        return self.shared(Recorder, CardRecorder)
+
+    def active(self) -> AbstractContextManager[object]:
+        return torch.cuda.device(self.index)
+
+    def fence(self) -> Callable[[], None]:
+        event = torch.cuda.Event()
+        event.record(torch.cuda.current_stream(self.index))
+        return event.synchronize
+
+    def free_bytes(self) -> int | None:
+        torch.cuda.empty_cache()
+        return max(0, torch.cuda.mem_get_info(self.index)[0] - _RESERVED_BYTES)
+
+    def warm_up(self, program: Program) -> None:
+        tunes = self.settings and self.settings.kernel_config.enable_flashinfer_autotune
+        with self.recorder.preparing(), _within(self.while_tuning.values() if tunes else ()):
+            self.graphs.warm_up(program, self.max_warm_up_tokens)
+
+    def capture(self, program: Program) -> Replay:
+        if any(call.site.attention_backend == "reference" for call in program.calls):
+            self.shared("warned", lambda: logger.warning("no step is recorded, for the reference cache reads the host"))
+            return program.run_eagerly
+        with self.recorder.preparing(), _within(self.while_recording.values()):
+            return self.graphs.record(program, self.recorder, self.max_recorded_tokens)
+
+    def padding(self, step: Step) -> Padding:
+        """For `KVCache.plan`."""
+        return self.graphs.padding(step)
 
     def library(self, name: str) -> Any:
         """A vendor's package. Adapters reach it only through here, so that the emulator can put a stand-in there."""
@@ -48,11 +98,17 @@ class GpuRuntime(Runtime):
     def on_close(self, release: Callable[[], object]) -> None:
         self._closing.callback(release)
 
-    def padding(self, step: Step) -> Padding:
-        """For `KVCache.plan`."""
-        return Padding(step.num_tokens)
-
     def close(self) -> None:
-        with self.active():
-            self._closing.close()
-        self._shared.clear()
+        with self.active(), self._closing:
+            self.fence()()
+            self.graphs.recorded.clear()  # before the workspaces that they point to
+        for held in (self._shared, self.while_tuning, self.while_recording):
+            held.clear()
+
+
+@contextmanager
+def _within(contexts: Iterable[Context]) -> Iterator[None]:
+    with ExitStack() as stack:
+        for context in list(contexts):
+            stack.enter_context(context())
+        yield

@@ -107,3 +107,4 @@ class AttentionBackend:
     priority: int = 0
     writes: tuple[str, ...] = ()  # the variants, such as fp8_static, that a kernel on its cache can write as output
     is_invariant: bool = False  # a token's results are the same bits, whatever else is in the step
+    declines_writing: Callable[[CacheSpec], str | None] = accept_all  # why it cannot write those from this cache

@@ -15,6 +15,8 @@ from fuseplane.config.engine import EngineSettings
 if TYPE_CHECKING:
     import torch
 
+    from fuseplane.backend.program import Program
+
 
 @dataclass(frozen=True)
 class Device:
@@ -85,6 +87,8 @@ class Runtime:
     # Its kernels return before they finish. The engine then prepares each step while the one before it runs.
     is_asynchronous = False
     pins_memory = False  # the host tensors that a step is staged in should be pinned
+    max_recorded_tokens = 0  # recordings of steps up to this long keep activations in memory of their own
+    settings: EngineSettings | None = None  # the finished ones, which the engine sets before anything loads
 
     def __init__(self, device: Device) -> None:
         self.device = device
@@ -96,6 +100,13 @@ class Runtime:
     def fence(self) -> Callable[[], None]:
         """A function that waits for the work that the device has been given so far."""
         return lambda: None
+
+    def free_bytes(self) -> int | None:
+        """What the device can still give to weights, steps and cache. With None, `Device.memory_bytes` is trusted."""
+        return None
+
+    def warm_up(self, program: Program) -> None:
+        """Called for every program before any is captured. It may overwrite the step, and must store nothing."""
 
     def close(self) -> None:
         """Release whatever dropping the engine's tensors does not."""

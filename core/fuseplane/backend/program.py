@@ -6,7 +6,9 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, TypeAlias
 
+from fuseplane.backend.attention import KVCache
 from fuseplane.backend.kernels import Site
+from fuseplane.backend.parallel import Group
 from fuseplane.backend.platform import Runtime
 from fuseplane.backend.specs import TensorSpec
 from fuseplane.backend.step import Step
@@ -46,6 +48,8 @@ class Program:
     inputs: Mapping[Slot, torch.Tensor]  # the step's tensors, at full size
     calls: tuple[Call, ...]
     outputs: tuple[Slot, ...]
+    cache: KVCache
+    group: Group | None = None
     capture_mode: CUDAGraphMode = CUDAGraphMode.FULL  # a backend maps it to its own mechanism
     tokens: tuple[int, int] | None = None  # the shortest and longest steps that it will run
 
@@ -65,6 +69,7 @@ class Inductor:
 
     takes_leftovers: bool = True  # also those for which there is no kernel; otherwise they run eagerly
     options: Mapping[str, Any] = field(default_factory=dict)  # of torch._inductor.config
+    spares: frozenset[str] = frozenset()  # ops that keep their kernels unless `custom_ops` turns them off by name
 
 
 # Runs whatever the program's step holds now. The outputs may have spare rows, and last until the next run.

@@ -83,6 +83,8 @@ def bind(
         inputs={slots[node]: tensor for node, tensor in given.items() if node in slots},
         calls=tuple(calls),
         outputs=tuple(slots[node] for node in graph.output_node().all_input_nodes),
+        cache=cache,
+        group=group,
         capture_mode=config.cudagraph_mode or CUDAGraphMode.NONE,
         tokens=part.tokens,
     )

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from fuseplane import __version__, ops
-from fuseplane.backend import Call, Program, Slot
+from fuseplane.backend import Call, Device, Program, Slot
 from fuseplane.compiler.cache import CompileCache
 from fuseplane.compiler.plan import Plan
 from fuseplane.compiler.selection import INDUCTOR, REFERENCE
@@ -124,7 +124,7 @@ class Lowering:
         key = sha256(json.dumps([structure, *self._context(piece)], default=str).encode()).hexdigest()
         if (package := self._cache.read(key)) is not None:
             try:
-                compiled = _open(package)
+                compiled = _open(package, self._plan.selector.device)
                 self.report.num_loaded += 1
                 return compiled
             except RuntimeError as error:
@@ -133,7 +133,7 @@ class Lowering:
             return None
         self._cache.write(key, package)
         self.report.num_compiled += 1
-        return _open(package)
+        return _open(package, self._plan.selector.device)
 
     def _context(self, piece: Piece) -> Iterator[Any]:
         """What else decides the code: the settings, the machine, and the version and source of all that had a say."""
@@ -171,10 +171,12 @@ class Lowering:
         return package
 
 
-def _open(package: bytes) -> Compiled:
+def _open(package: bytes, device: Device) -> Compiled:
     """Loading a package needs neither Inductor nor a compiler."""
     with TemporaryDirectory(prefix="fuseplane-") as folder:
         path = Path(folder, "piece.pt2")
         path.write_bytes(package)
-        loader = torch._C._aoti.AOTIModelPackageLoader(str(path), "model", False, 1, -1)
+        # Otherwise a run waits on an event of the device's, which cannot be recorded. -1 is the current device.
+        is_single_threaded = not device.uses_host_memory
+        loader = torch._C._aoti.AOTIModelPackageLoader(str(path), "model", is_single_threaded, 1, -1)
     return loader.run

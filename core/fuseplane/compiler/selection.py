@@ -86,7 +86,9 @@ class Selector:
         )
 
     def kernel(self, site: Site, op: Op) -> Choice[Kernel]:
-        is_off = op.is_plain and not self._config.runs_kernel(op.name)
+        is_named = op.name in map(op_name, self._config.custom_ops or ())
+        is_spared = self.compiler is not None and op.name in self.compiler.spares and not is_named
+        is_off = op.is_plain and not is_spared and not self._config.runs_kernel(op.name)
         compiles = op.is_plain and self.compiler and (is_off or self.compiler.takes_leftovers)
         name = INDUCTOR if compiles and not self._needs_invariance else REFERENCE
         is_invariant = name == REFERENCE and op in _INVARIANT_REFERENCES

@@ -2,6 +2,8 @@
 
 from dataclasses import replace
 
+import torch
+
 from fuseplane.backend import (
     Capture,
     CUDAGraphMode,
@@ -28,7 +30,7 @@ from fuseplane.reference.emulation import emulated_linear, host_device, make_run
 
 
 class Rank:
-    """Making one only plans. Nothing touches the device until `load`."""
+    """Making one only plans. Nothing touches the device until `plan_memory`."""
 
     def __init__(self, given: EngineSettings, model: ModelDescription, plugins: Plugins, device: Device) -> None:
         self._model = model
@@ -40,10 +42,18 @@ class Rank:
             self._device = replace(self._device, memory_bytes=self._device.memory_bytes // device.placement.local_size)
         attention = REFERENCE_ATTENTION if given.emulate is True else plan.selector.attention.chosen
         self.runtime = make_runtime(self._device, plugins, given.emulate)
+        self.runtime.settings = plan.settings
         self._cache = attention.load(plan.cache, self.runtime)
 
-    def plan_memory(self) -> MemoryPlan:
-        return plan_memory(self.plan, self._cache, self._device, self._model.config.vocab_size)
+    def plan_memory(self, group: Group | None = None) -> MemoryPlan:
+        """One of several ranks measures its device only if it has its group, for that takes memory too."""
+        free_bytes = None
+        if not self._device.uses_host_memory and (group or self._device.placement.size == 1):
+            with self.runtime.active():
+                if group:
+                    group.all_reduce(torch.zeros(1, device=self._device.torch_device))
+                free_bytes = self.runtime.free_bytes()
+        return plan_memory(self.plan, self._cache, self._device, self._model.config.vocab_size, free_bytes)
 
     def open_weights(self) -> Source:
         """Checks every tensor's name and shape."""
@@ -63,21 +73,24 @@ class Rank:
         weights = load_weights(plan.weights, source, self._linear_kernel, runtime)
         cache.allocate(memory.num_blocks, memory.num_swap_blocks)
         staging = Staging(plan.cache, self._model.config.vocab_size, runtime)
-        replays = {
-            part.tokens[1]: self._replay(bind(plan, part, weights, cache, staging.step, runtime, group))
-            for part in plan.ranges
+        programs = {
+            part.tokens[1]: self._lowered(bind(plan, part, weights, cache, staging.step, runtime, group))
+            for part in reversed(plan.ranges)  # workspaces and memory pools then start at their largest
         }
+        for program in programs.values():
+            runtime.warm_up(program)
+        replays = {limit: self._replay(program) for limit, program in programs.items()}
         return Runner(runtime, cache, staging, replays, group)
 
     def _linear_kernel(self, weight: LinearWeight) -> LinearKernel:
         kernel = self.plan.selector.linear(weight).chosen
         return emulated_linear(kernel) if self.plan.settings.emulate is True else kernel
 
+    def _lowered(self, program: Program) -> Program:
+        return program if self.plan.settings.emulate else self.lowering.lower(program)
+
     def _replay(self, program: Program) -> Replay:
-        if self.plan.settings.emulate:
-            return program.run_eagerly
-        program = self.lowering.lower(program)
-        if program.capture_mode == CUDAGraphMode.NONE:
+        if self.plan.settings.emulate is True or program.capture_mode == CUDAGraphMode.NONE:
             return program.run_eagerly
         capture: Capture = self._plugins.first("fuseplane_capture", self._device)
         return capture(program, self.runtime)

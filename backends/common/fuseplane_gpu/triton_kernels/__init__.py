@@ -28,5 +28,9 @@ MODULES = {
     "triton_int8_linear": "linear",
     "triton_weight_only_linear": "linear",
     "triton_experts": "experts",
+    "triton_route": "routing",
+    "triton_head_linear": "attention",
+    "triton_sample": "sampling",
+    "triton_add_rms_norm": "norms",
 }
 TRITON = Package(__name__, Path(__file__).parent, MODULES, {})

@@ -150,6 +150,10 @@ def latent_attention_quant(
     return _head_product(cache.attend(layer, query, None), value_weight, scheme, scale).quantized
 
 
+def head_linear(x: Tensor, weight: Tensor) -> Tensor:
+    return _head_product(x, weight).data
+
+
 def _head_product(x: Tensor, weight: Tensor, scheme: QuantScheme | None = None, scale: Tensor | None = None) -> Output:
     assert scheme is None or scheme.granularity != "token"
     num_heads, size, depth = weight.shape

@@ -52,8 +52,9 @@ class PagedCache(KVCache):
 
     def allocate(self, num_blocks: int, num_swap_blocks: int) -> None:
         device = self.runtime.device.torch_device
+        is_pinned = self.runtime.pins_memory and num_swap_blocks > 0
         self.blocks = torch.empty(num_blocks, self._columns[-1], dtype=self._dtype, device=device)
-        self._swapped = torch.empty(num_swap_blocks, self._columns[-1], dtype=self._dtype)
+        self._swapped = torch.empty(num_swap_blocks, self._columns[-1], dtype=self._dtype, pin_memory=is_pinned)
         self._num_seqs = torch.zeros(1, dtype=torch.int32, device=device)
         self._parts = [
             self.blocks[:, self._columns[one.index] : self._columns[one.index + 1]]
@@ -92,5 +93,6 @@ class PagedCache(KVCache):
 
 
 def _copy(sources: Tensor, targets: Tensor, pairs: Sequence[tuple[int, int]]) -> None:
+    """The host never reads the swap space, so the order of the device's own work is enough."""
     for source, target in pairs:
-        targets[target] = sources[source]
+        targets[target].copy_(sources[source], non_blocking=True)

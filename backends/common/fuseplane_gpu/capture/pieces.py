@@ -1,0 +1,107 @@
+"""A program at one size: recorded pieces, with the calls that cannot be recorded between them."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
+from itertools import groupby
+
+import torch
+from torch import Tensor
+
+from fuseplane.backend import LOGIT_ROWS, Call, CUDAGraphMode, Program, Slot, row_counts
+from fuseplane_gpu.capture.padding import Padding, attends
+from fuseplane_gpu.capture.recorder import Recorder, Work
+
+_READ_THE_HOST = ("sample", "experts")  # their references, which run if the kernels are disabled
+Values = dict[Slot, Tensor]
+
+
+class _Between:
+    """Calls that run in Python at each step."""
+
+    def __init__(self, calls: Sequence[Call], fixed: Values) -> None:
+        self.calls = calls
+        self.fixed = fixed  # what it reads from the pieces before it
+        self.releases = [slot for call in calls for slot in call.releases]
+        self.results = [slot for call in calls for slot in call.outputs if slot not in self.releases]
+        self.targets: Values = {}  # where the next piece reads the results
+
+
+class Pieces:
+    """Making one records it. The step must be staged and planned, then and at each call."""
+
+    def __init__(self, program: Program, padding: Padding, recorder: Recorder) -> None:
+        self._program = program
+        self._padding = padding
+        self._recorder = recorder
+        self.stages: list[Work | _Between] = []
+
+        live = self._inputs(program.inputs)
+        for is_left_out, marked in groupby(_marked(program, padding), lambda pair: pair[0]):
+            calls = [call for _, call in marked]
+            if is_left_out:
+                self.stages.append(_Between(calls, self._unowned(live, _read_by(calls))))
+            else:
+                self.stages.append(recorder.record(partial(self._record, calls, live)))
+        self._outputs = self._unowned(live, program.outputs)
+
+    def __call__(self) -> tuple[Tensor, ...]:
+        values: Values = {}
+        for stage in self.stages:
+            if isinstance(stage, _Between):
+                values = self._inputs(_read_by(stage.calls)) | stage.fixed
+                _run(stage.calls, values)
+                for slot, target in stage.targets.items():
+                    target.copy_(values[slot])
+            else:
+                stage()
+        return tuple((values | self._outputs)[slot] for slot in self._program.outputs)
+
+    def _record(self, calls: Sequence[Call], live: Values) -> None:
+        if self.stages and isinstance(before := self.stages[-1], _Between):
+            device = self._program.step.token_ids.device
+            for slot in before.results:
+                live[slot] = torch.empty(slot.spec.shape(self._counts()), dtype=slot.spec.dtype, device=device)
+            before.targets = self._unowned(live, before.results)
+            for slot in before.releases:
+                live.pop(slot, None)
+        _run(calls, live)
+
+    def _counts(self) -> dict[str, int]:
+        size, step = self._padding.num_tokens, self._program.step
+        return row_counts(size, size if self._padding.is_decode else step.num_logit_rows, step.num_ranks)
+
+    def _inputs(self, slots: Iterable[Slot]) -> Values:
+        tensors = self._program.inputs
+        return {slot: tensors[slot][: self._counts()[slot.spec.rows]] for slot in slots if slot in tensors}
+
+    def _unowned(self, live: Values, slots: Iterable[Slot]) -> Values:
+        """Holding the tensors themselves would keep every layer's activations, at every size."""
+        made = (slot for slot in slots if slot in live and slot not in self._program.inputs)
+        return {slot: self._recorder.unowned(live[slot]) for slot in made}
+
+
+def _read_by(calls: Iterable[Call]) -> Iterator[Slot]:
+    return (slot for call in calls for slot in call.inputs.values())
+
+
+def _run(calls: Iterable[Call], values: Values) -> None:
+    for call in calls:
+        values.update(zip(call.outputs, call(values), strict=True))
+        for slot in call.releases:
+            values.pop(slot, None)
+
+
+def _marked(program: Program, padding: Padding) -> Iterator[tuple[bool, Call]]:
+    """Each call, after whether it is left out. A view launches nothing, so it goes with the call before it."""
+    splits = not padding.is_decode and not (padding.records_attention and program.capture_mode == CUDAGraphMode.FULL)
+    is_left_out = False
+    for call in program.calls:
+        if not call.is_view:
+            is_left_out = (
+                (splits and call.is_split)
+                or (attends(call.site.op) and not padding.records_attention)
+                or (call.kernel == "reference" and call.site.op in _READ_THE_HOST)
+                # Outside decode, the tokens do not tell how many rows of logits there are.
+                or (not padding.is_decode and any(slot.spec.rows == LOGIT_ROWS for slot in call.outputs))
+            )
+        yield is_left_out, call

@@ -1,0 +1,79 @@
+"""What records a run of launches. A ROCm build of PyTorch makes HIP graphs through the same calls."""
+
+import gc
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
+
+import torch
+from torch import Tensor
+
+Work = Callable[[], None]
+
+
+class Recorder(ABC):
+    @abstractmethod
+    def preparing(self) -> AbstractContextManager[object]:
+        """Around the warm-up and the recordings. Nothing that is computed inside is wanted."""
+
+    @abstractmethod
+    def record(self, work: Work) -> Work:
+        """The result repeats `work`'s launches, on the same addresses and scalars, without its Python."""
+
+    @abstractmethod
+    def unowned(self, tensor: Tensor) -> Tensor:
+        """A recording's tensor, such that later recordings may reuse its memory once the original is dropped."""
+
+
+class CardRecorder(Recorder):
+    """All its graphs share one memory pool, for only one step runs at a time."""
+
+    def __init__(self) -> None:
+        self._stream = torch.cuda.Stream()  # the default one cannot record
+        self._pool = torch.cuda.graph_pool_handle()
+
+    @contextmanager
+    def preparing(self) -> Iterator[None]:
+        torch.cuda.synchronize()
+        with torch.cuda.stream(self._stream):
+            yield
+        torch.cuda.synchronize()
+        torch.cuda.empty_cache()  # what one stream has freed, another cannot use
+
+    def record(self, work: Work) -> Work:
+        graph = torch.cuda.CUDAGraph()
+        with _without_collection():
+            # Other threads, NCCL's watchdog among them, go on calling the driver.
+            graph.capture_begin(self._pool, capture_error_mode="thread_local")
+            try:
+                work()
+            except BaseException:
+                with suppress(RuntimeError):
+                    graph.capture_end()
+                raise
+            graph.capture_end()
+        return graph.replay
+
+    def unowned(self, tensor: Tensor) -> Tensor:
+        return alias_of(tensor)
+
+
+def alias_of(tensor: Tensor) -> Tensor:
+    """The same memory, which it does not keep alive."""
+    if not tensor.numel():
+        return tensor.new_empty(tensor.shape)
+    owner = tensor.untyped_storage()
+    storage = torch._C._construct_storage_from_data_pointer(owner.data_ptr(), tensor.device, owner.nbytes())
+    return tensor.new_empty(0).set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
+
+
+@contextmanager
+def _without_collection() -> Iterator[None]:
+    """Freeing another engine's graphs in the middle of a recording would spoil it."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
