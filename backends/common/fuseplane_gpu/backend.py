@@ -44,6 +44,7 @@ class Card:
     nearest: str | None = None  # if no platform lists its architecture: the one whose plan it can run
     without: frozenset[str] = frozenset()  # the vendor libraries that do not run on it
     warnings: tuple[str, ...] = ()
+    lacking: frozenset[str] = frozenset()  # as in `Device`
 
 
 @dataclass(frozen=True)
@@ -167,6 +168,7 @@ class GpuBackend:
             options=options,
             libraries=frozenset(filter(self._has_library, example.libraries - card.without)),
             warnings=warnings,
+            lacking=card.lacking,
         )
         reason = why_unusable("rocm" if architecture.startswith("gfx") else "cuda")
         return Unavailable(f"{card.name} is here, but {reason}", device) if reason else device

@@ -123,3 +123,4 @@ class LinearKernel:
     serves_experts: bool = False
     input_width: Callable[[LinearWeight], int] = unpadded  # the graph pads its input to this, before any quantising
     is_invariant: bool = False  # a token's results are the same bits, whatever else is in the step
+    padded_bytes: Callable[[LinearWeight], int] = lambda _: 0  # what its layout takes beyond `num_bytes`

@@ -31,6 +31,7 @@ class Device:
     warnings: tuple[str, ...] = ()  # logged at start-up
     fp8: str | None = None  # e4m3fn or e4m3fnuz, where it has FP8 arithmetic
     libraries: frozenset[str] = frozenset()  # the vendor libraries that are installed, or assumed to be
+    lacking: frozenset[str] = frozenset()  # the functions that a backend would call, and those libraries lack
     placement: Placement = field(default_factory=Placement)  # set by the engine, for the rank that this serves
 
     @property

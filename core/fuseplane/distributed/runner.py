@@ -36,12 +36,13 @@ class ParallelRunner:
             host = LOOPBACK if self.placements[0].is_one_host else launch.outside_address()
             self.rendezvous = host, self.workers.call("listen", {0: (host,)})[0]
             plans: list[MemoryPlan] = self.workers.call(
-                "prepare", {one.rank: (settings, device.platform, one) for one in self.placements}
+                "prepare",
+                {one.rank: (settings, device.platform, one, self.rendezvous, communicator) for one in self.placements},
             )
             # A block is one number on every rank, so the rank with the least room decides.
             tightest = min(plans, key=lambda plan: plan.num_blocks)
             self.memory = replace(tightest, num_swap_blocks=min(plan.num_swap_blocks for plan in plans))
-            self.lowering = self._call_all("load", self.rendezvous, communicator, self.memory)[0]
+            self.lowering = self._call_all("load", self.memory)[0]
         except BaseException:
             self.close()
             raise

@@ -56,19 +56,25 @@ class Worker:
         self._listener = socket.create_server((host, 0))
         return int(self._listener.getsockname()[1])
 
-    def prepare(self, settings: EngineSettings, platform: str, placement: Placement) -> MemoryPlan:
+    def prepare(
+        self,
+        settings: EngineSettings,
+        platform: str,
+        placement: Placement,
+        address: tuple[str, int],
+        communicator: Communicator,
+    ) -> MemoryPlan:
         device = self._plugins.choose_device(
             platform, settings.additional_config, settings.without, bool(settings.emulate)
         )
         if settings.emulate:
             torch.set_num_threads(max(1, torch.get_num_threads() // placement.local_size))
         self._rank = Rank(settings, describe_model(settings), self._plugins, replace(device, placement=placement))
-        return self._rank.plan_memory()
+        with self._rank.runtime.active():
+            self.group = TorchGroup(placement, communicator.backend, address, self._listener)
+        return self._rank.plan_memory(self.group)
 
-    def load(self, address: tuple[str, int], communicator: Communicator, memory: MemoryPlan) -> LoweringReport:
-        runtime = self._rank.runtime
-        with runtime.active():
-            self.group = TorchGroup(runtime.device.placement, communicator.backend, address, self._listener)
+    def load(self, memory: MemoryPlan) -> LoweringReport:
         self._runner = self._rank.load(memory, self._rank.open_weights(), self.group)
         return self._rank.lowering.report
 

@@ -39,6 +39,8 @@ def plan_memory(
     if free_bytes is not None and free_bytes < budget:
         budget, remedy = free_bytes, "free the memory that other programs or engines hold on the device"
     weight_bytes = sum(weight.num_bytes for weight in plan.weights)
+    linears = (weight for weight in plan.weights if isinstance(weight, LinearWeight))
+    weight_bytes += sum(plan.selector.linear(weight).chosen.padded_bytes(weight) for weight in linears)
     step_bytes = staging_bytes(plan.cache, vocab_size) + cache.workspace_bytes
     step_bytes += _activation_bytes(plan, vocab_size, plan.cache.max_tokens)
     recorded = min(cache.runtime.max_recorded_tokens, plan.cache.max_tokens)

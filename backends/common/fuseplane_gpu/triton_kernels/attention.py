@@ -134,7 +134,7 @@ def attention_quant(
 def latent_attention(
     query: Tensor, written: Tensor, cache: Cache, layer: AttentionLayer, value_weight: Tensor
 ) -> Tensor:
-    return _head_product(cache.attend(layer, query, None), value_weight).data
+    return head_product(cache.attend(layer, query, None), value_weight).data
 
 
 def latent_attention_quant(
@@ -147,14 +147,14 @@ def latent_attention_quant(
     scale: Tensor | None,
 ) -> tuple[Tensor, Tensor]:
     """The product that expands the latents writes the codes, so the values never exist in 16 bits."""
-    return _head_product(cache.attend(layer, query, None), value_weight, scheme, scale).quantized
+    return head_product(cache.attend(layer, query, None), value_weight, scheme, scale).quantized
 
 
 def head_linear(x: Tensor, weight: Tensor) -> Tensor:
-    return _head_product(x, weight).data
+    return head_product(x, weight).data
 
 
-def _head_product(x: Tensor, weight: Tensor, scheme: QuantScheme | None = None, scale: Tensor | None = None) -> Output:
+def head_product(x: Tensor, weight: Tensor, scheme: QuantScheme | None = None, scale: Tensor | None = None) -> Output:
     assert scheme is None or scheme.granularity != "token"
     num_heads, size, depth = weight.shape
     out = output_like(x, num_heads * size, scheme, scale)
