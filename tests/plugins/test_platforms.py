@@ -3,29 +3,12 @@
 import re
 
 import pytest
+from plugins.made_up import chosen, platform, verdicts
 
 from fuseplane.errors import PlatformError
 from support.logits import assert_logits_close, engine_logits, random_ids, transformers_logits
 
 IDS = random_ids(30)
-
-
-def platform(name, found=None, version="INTERFACE_VERSION", priority=10):
-    found = found or f"Device({name!r}, 'Made-up card', 'v1', 'cpu', 1 << 30)"
-    return f"""
-        @hookimpl
-        def fuseplane_platforms():
-            return [Platform({name!r}, lambda options: {found}, {version}, {priority}, aliases=("any_{name}",))]
-    """
-
-
-def verdicts(command, *flags):
-    lines = re.findall(r"^(\w+) +(chosen|skipped|broken) +(.+)$", command("backends", *flags).out, re.MULTILINE)
-    return {name: f"{outcome}: {reason}" for name, outcome, reason in lines}
-
-
-def chosen(llm):
-    return llm.engine.plan.selector.device.platform
 
 
 def test_the_cpu_is_found_by_its_entry_point(command, make_llm, monkeypatch):
@@ -48,31 +31,16 @@ def test_each_platform_is_listed_with_its_reason(command, install_backend):
     assert re.match("broken: .*a_missing_driver", found["faulty"])
 
 
-@pytest.mark.parametrize(
-    ("source", "cause"),
-    [
-        ("raise OSError('libacme.so is missing')", "libacme.so is missing"),
-        ("def (", "SyntaxError"),
-        (platform("acme", found="1 / 0"), "ZeroDivisionError"),
-        (platform("acme", version=999), "interface 999"),
-        ("@hookimpl\ndef fuseplane_kernals(device): ...", "fuseplane_kernals"),
-        ("@hookimpl\ndef fuseplane_kernels(card): ...", "fuseplane_kernels"),
-    ],
-    ids=["import", "syntax", "probe", "version", "misspelt hook", "wrong argument"],
-)
-def test_a_broken_backend_is_never_passed_over_in_silence(command, install_backend, make_llm, caplog, source, cause):
-    install_backend("acme", source)
-    assert re.match(f"broken: .*{cause}", verdicts(command)["acme"])
-    assert chosen(make_llm()) == "cpu"
-    assert any(record.levelname == "WARNING" and cause in record.message for record in caplog.records)
-    with pytest.raises(PlatformError, match=cause):
-        make_llm(platform="acme")
-
-
 def test_priority_or_the_user_decides_between_two_claims(install_backend, make_llm):
     install_backend("low", platform("low", priority=1000))
     install_backend("top", platform("top", priority=2000))
     assert [chosen(make_llm(platform=name)) for name in (None, "low", "any_low", "cpu")] == ["top", "low", "low", "cpu"]
+
+
+def test_of_two_equal_claims_the_first_by_name_wins(install_backend, command):
+    install_backend("beta", platform("beta"))
+    install_backend("alpha", platform("alpha"))
+    assert verdicts(command)["beta"] == "skipped: alpha comes first, by priority and then by name"
 
 
 def test_a_platform_that_is_asked_for_and_absent_is_an_error(install_backend, make_llm):

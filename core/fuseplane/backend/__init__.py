@@ -1,4 +1,4 @@
-"""The public interface for backends. With `fuseplane.ops`, it is all that a backend may import. It loads no torch."""
+"""The public interface for backends. With `fuseplane.ops`, it is all that kernels need. It loads no torch."""
 
 from fuseplane.backend.attention import AttentionBackend, AttentionLayer, CacheSpec, KVCache
 from fuseplane.backend.formats import CheckpointFormat, Projection, TensorStore

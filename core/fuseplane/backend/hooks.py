@@ -3,11 +3,15 @@
 Every plugin is asked about every device, so a hook that takes `device` returns None for one that it does not serve.
 """
 
+from __future__ import annotations
+
 from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 import pluggy
 
 from fuseplane.backend.attention import AttentionBackend
+from fuseplane.backend.formats import CheckpointFormat
 from fuseplane.backend.fusion import Cell, Fusion
 from fuseplane.backend.kernels import Kernel
 from fuseplane.backend.linear import LinearKernel
@@ -15,6 +19,9 @@ from fuseplane.backend.parallel import Communicator
 from fuseplane.backend.platform import Default, Device, Platform, Runtime
 from fuseplane.backend.program import Capture, Inductor
 from fuseplane.config.base import Settings
+
+if TYPE_CHECKING:
+    from fuseplane.architecture import Architecture
 
 INTERFACE_VERSION = 1
 
@@ -69,7 +76,7 @@ def fuseplane_fusion_support(device: Device) -> Sequence[Cell] | None:
 
 @hookspec
 def fuseplane_passes(device: Device) -> Sequence[Fusion] | None:
-    """This plugin's own rewrites. They run in this order, after the core's."""
+    """This plugin's own rewrites. They run in this order, after the core's and the platform's."""
 
 
 @hookspec(firstresult=True)
@@ -85,3 +92,13 @@ def fuseplane_compiler(device: Device) -> Inductor | None:
 @hookspec(firstresult=True)
 def fuseplane_capture(device: Device) -> Capture | None:
     """How a step is recorded once and then replayed."""
+
+
+@hookspec(firstresult=True)
+def fuseplane_architecture(name: str) -> Architecture | None:
+    """The model for a name in a checkpoint's `architectures`. Only a name that is not built in is asked about."""
+
+
+@hookspec(firstresult=True)
+def fuseplane_checkpoint_format(method: str, config: Mapping[str, Any]) -> CheckpointFormat | None:
+    """The reader for a `quantization_config`, whose `quant_method` is given in lower case and is not built in."""

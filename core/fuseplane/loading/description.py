@@ -18,6 +18,7 @@ from fuseplane.loading.sources import CheckpointSource, RandomSource, Source
 from fuseplane.loading.stacked import UnstackedStore
 from fuseplane.models import ARCHITECTURES, FOREIGN, Architecture, foreign
 from fuseplane.models.config import ModelConfig
+from fuseplane.plugins import Plugins
 from fuseplane.sampling_params import SamplingParams
 
 _DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
@@ -96,7 +97,8 @@ def _checkpoint_format(files: ModelFiles, raw: dict[str, Any], wanted: str | Non
 def _architecture(files: ModelFiles, raw: dict[str, Any], settings: EngineSettings) -> tuple[Architecture, ModelConfig]:
     listed = raw.get("architectures")
     for name in listed if isinstance(listed, list) else [listed]:
-        if architecture := ARCHITECTURES.get(str(name)):
+        architecture = ARCHITECTURES.get(str(name))
+        if architecture := architecture or Plugins().find("fuseplane_architecture", Architecture, name=str(name)):
             try:
                 return architecture, architecture.config.model_validate(raw)
             except ValidationError as error:

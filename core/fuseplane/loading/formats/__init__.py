@@ -16,6 +16,7 @@ from fuseplane.loading.formats.fp8 import Fp8Format
 from fuseplane.loading.formats.gptq import GptqFormat
 from fuseplane.loading.formats.modelopt import ModelOptFormat
 from fuseplane.loading.formats.mxfp4 import Mxfp4Format
+from fuseplane.plugins import Plugins
 
 FORMATS: tuple[type[ConfiguredFormat], ...] = (
     AwqFormat,
@@ -39,13 +40,22 @@ def find_format(files: ModelFiles, config: Mapping[str, Any]) -> CheckpointForma
     if not isinstance(values, Mapping):
         raise CheckpointError(f"{where}, {values!r:.60} is not a JSON object; repair or replace it")
     method = values.get("quant_method") or ("modelopt" if values.keys() & {"quantization", "quant_algo"} else None)
-    reader = next((one for one in FORMATS if str(method).lower() in one.names), None)
-    if reader is None:
-        known = ", ".join(one.names[0] for one in FORMATS)
-        raise CheckpointError(f"{where}, quant_method={method!r} is not supported; choose a checkpoint in {known}")
     try:
-        return reader(values)
-    except ValidationError as error:
-        raise CheckpointError(f"{where}, {describe(error, reader.config_type)}") from None
+        return _read_config(method, values)
     except CheckpointError as error:
         raise CheckpointError(f"{where}, {error}") from None
+
+
+def _read_config(method: Any, values: Mapping[str, Any]) -> CheckpointFormat:
+    name = str(method).lower()
+    if reader := next((one for one in FORMATS if name in one.names), None):
+        try:
+            return reader(values)
+        except ValidationError as error:
+            raise CheckpointError(describe(error, reader.config_type)) from None
+    if found := Plugins().find("fuseplane_checkpoint_format", CheckpointFormat, method=name, config=values):
+        return found
+    known = ", ".join(one.names[0] for one in FORMATS)
+    raise CheckpointError(
+        f"quant_method={method!r} is not supported; choose a checkpoint in {known}, or install a plugin that reads it"
+    )

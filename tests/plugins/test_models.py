@@ -1,0 +1,92 @@
+"""Plugins that add an architecture and a checkpoint format, against transformers."""
+
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from fuseplane.errors import CheckpointError
+from support.logits import assert_logits_close, engine_logits, load_reference, random_ids, transformers_logits
+from support.models import copy_model, edit_json, llama_config, save_model
+
+IDS = random_ids(20)
+RANKS = [1, pytest.param(2, marks=pytest.mark.slow)]
+
+
+@pytest.fixture
+def install_sample(install_backend):
+    return lambda name: install_backend(name, (Path(__file__).parent / "samples" / f"{name}.py").read_text())
+
+
+@pytest.fixture(scope="module")
+def arcee(tmp_path_factory):
+    from transformers import ArceeConfig
+
+    sizes = llama_config().to_diff_dict() | {"hidden_act": "relu2", "mlp_bias": True, "model_type": "arcee"}
+    return save_model(ArceeConfig(**sizes), tmp_path_factory.mktemp("arcee"))
+
+
+@pytest.fixture
+def row_int8(tiny_llama, tmp_path):
+    """The folder, and transformers' model with the same rounded weights."""
+    folder = copy_model(tiny_llama, tmp_path / "model", config={"quantization_config": {"quant_method": "Row_Int8"}})
+    reference, tensors = load_reference(tiny_llama), load_file(tiny_llama / "model.safetensors")
+    for name, module in reference.named_modules():
+        if name.endswith("_proj"):
+            weight = tensors.pop(f"{name}.weight")
+            steps = weight.abs().amax(1, keepdim=True) / 127
+            tensors |= {f"{name}.codes": (weight / steps).round().to(torch.int8), f"{name}.steps": steps}
+            module.weight.data = tensors[f"{name}.codes"] * steps
+    save_file(tensors, folder / "model.safetensors")
+    return folder, reference
+
+
+@pytest.mark.parametrize("ranks", RANKS)
+def test_an_architecture_is_traced_and_fused(install_sample, make_llm, arcee, ranks):
+    install_sample("arcee")
+    llm = make_llm(arcee, tensor_parallel_size=ranks)
+    assert any(site.outcome == "fused" for site in llm.engine.plan.sites)
+    assert_logits_close(engine_logits(llm, IDS, num_decoded=3), transformers_logits(arcee, IDS))
+
+
+def test_its_config_is_checked(install_sample, make_llm, arcee):
+    install_sample("arcee")
+    with pytest.raises(CheckpointError, match=r"config\.json, hidden_act='gelu' is invalid"):
+        make_llm(arcee, hf_overrides={"hidden_act": "gelu"})
+
+
+@pytest.mark.parametrize("ranks", RANKS)
+def test_a_checkpoint_format_runs_on_the_platforms_own_kernels(install_sample, make_llm, row_int8, ranks):
+    folder, reference = row_int8
+    with pytest.raises(CheckpointError, match="install a plugin that reads it"):
+        make_llm(folder)
+    install_sample("row_int8")
+    llm = make_llm(folder, tensor_parallel_size=ranks)
+    assert "reference" not in llm.engine.plan.kernel_counts()
+    assert_logits_close(engine_logits(llm, IDS, num_decoded=3), transformers_logits(reference, IDS))
+
+
+def test_a_format_can_refuse_a_checkpoint(install_sample, make_llm, row_int8):
+    install_sample("row_int8")
+    edit_json(row_int8[0] / "config.json", quantization_config={"quant_method": "row_int8", "bits": 3})
+    with pytest.raises(CheckpointError, match="quantization_config, bits=3 is not supported"):
+        make_llm(row_int8[0])
+
+
+@pytest.mark.parametrize(("body", "cause"), [("1 / 0", "ZeroDivisionError"), ("return 7", "is no CheckpointFormat")])
+def test_a_faulty_reader_is_named_and_harms_no_other(
+    install_backend, install_sample, make_llm, row_int8, caplog, body, cause
+):
+    install_backend("acme", f"@hookimpl\ndef fuseplane_checkpoint_format(method, config): {body}")
+    with pytest.raises(CheckpointError, match="is not supported"):
+        make_llm(row_int8[0])
+    assert cause in caplog.text
+    install_sample("row_int8")
+    assert make_llm(row_int8[0]).generate("the cat", use_tqdm=False)
+
+
+def test_a_plugin_is_not_asked_about_what_is_built_in(install_backend, make_llm):
+    install_backend("acme", "asked = []\n@hookimpl\ndef fuseplane_architecture(name): asked.append(name)")
+    make_llm()
+    assert __import__("made_up_acme").asked == []
