@@ -7,7 +7,7 @@ pytest.register_assert_rewrite("support")
 from support.logits import load_reference  # noqa: E402
 from support.models import SMOLLM2, llama_config, save_model  # noqa: E402
 
-pytest_plugins = ["support.commands", "support.plugins"]
+pytest_plugins = ["support.commands", "support.jobs", "support.plugins"]
 
 
 def pytest_addoption(parser):
