@@ -4,22 +4,25 @@ import json
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from hashlib import sha256
+from pathlib import Path
 from typing import Any
 
 from fuseplane.backend import Cell, Device
 from fuseplane_gpu.package import Package
 
 PLANNED, BOUND, INTERPRETED, COMPILED = "planned", "bound", "interpreted", "compiled"
+REPORTS = Path(__file__).parent / "reports"  # of `fuseplane check`, from real cards
 _RECORD = "evidence.json"  # in each package's folder
 
 
 def graded(cell: Cell, device: Device, packages: Iterable[Package]) -> Cell:
-    for package in packages:
-        if cell.kernel is not None and cell.kernel in package.modules:
-            return replace(cell, evidence=level(package, cell.kernel, cell.variant.removeprefix("mla_"), device))
-    return cell
+    package = next((one for one in packages if cell.kernel in one.modules), None)
+    cell = replace(cell, reports=REPORTS, source=partial(_run_digest, package, cell.kernel, device.architecture))
+    if package is None or cell.kernel is None:
+        return cell
+    return replace(cell, evidence=level(package, cell.kernel, cell.variant.removeprefix("mla_"), device))
 
 
 def level(package: Package, kernel: str, variant: str, device: Device) -> str:
@@ -57,6 +60,13 @@ def source_digest(package: Package, kernel: str) -> str:
             sources[module] = (package.folder / f"{module.replace('.', '/')}.py").read_text()
             waiting += [inner or name for inner, name in imports.findall(sources[module])]
     return sha256(json.dumps(sources, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def _run_digest(package: Package | None, kernel: str | None, architecture: str) -> str:
+    """A card that borrows another's plan proves nothing about that other, so the architecture is part of it."""
+    if package and kernel:
+        return f"{source_digest(package, kernel)} {architecture}"
+    return f"{sha256(Path(__file__).with_name('collectives.py').read_bytes()).hexdigest()[:16]} {architecture}"
 
 
 def _case(name: str, variant: str, device: Device) -> str:

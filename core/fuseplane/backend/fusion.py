@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from fuseplane.backend.kernels import accept_all
@@ -66,3 +67,6 @@ class Cell:
     tokens: Callable[[Setup], TokenRange] = all_tokens  # narrows the fusion's own range
     on_from_level: int | None = 1  # None leaves it off, unless the user or a `Default` turns it on
     evidence: str = "planned"  # for the matrix: a higher grade comes from the record of a check that passed
+    # The matrix says "ran" only if a report of `fuseplane check` in this folder has the digest that `source` gives now.
+    reports: Path | None = None
+    source: Callable[[], str] | None = None  # a digest of the code that runs the cell

@@ -1,0 +1,67 @@
+"""`fuseplane check`: the conformance kit."""
+
+import argparse
+import time
+from collections import Counter
+from pathlib import Path
+from textwrap import indent
+
+from fuseplane.cli.flags import Commands, add_flags, flag_values
+from fuseplane.errors import SettingsError
+from fuseplane.testing.outcome import Result
+from fuseplane.testing.settings import CheckSettings
+
+_STATUSES = ("passed", "failed", "skipped", "unreached")
+
+
+def register(commands: Commands) -> None:
+    summary = "test all that a platform declares, offline and on random weights"
+    parser = commands.add_parser("check", help=summary, description=summary)
+    parser.add_argument("--list", action="store_true", help="print the checks' names, and run none")
+    add_flags(parser, "checks", CheckSettings)
+    parser.set_defaults(run=run)
+
+
+def run(args: argparse.Namespace) -> int:
+    begin, settings = time.monotonic(), CheckSettings(**flag_values(args, CheckSettings.model_fields, {}))
+    from fuseplane.testing.report import as_text, make_report
+    from fuseplane.testing.session import Session
+
+    with Session(settings) as session:
+        if "list" in args:
+            print(*session.names, sep="\n")
+            return 0
+        device, results = session.subject.device, []
+        path = settings.report or Path(f"fuseplane-check-{device.platform}.json")
+        _require_writable(path)
+        how = ", EMULATED on this machine: it says nothing of that hardware's speed" if settings.emulate else ""
+        print(f"{device.platform}: {device.name} ({device.architecture}){how}", *device.warnings, sep="\n", flush=True)
+        for result in session.run_all():
+            results.append(result)
+            print(_line(result), flush=True)
+    results.sort(key=lambda result: session.names.index(result.name))
+    seconds, counts = time.monotonic() - begin, Counter(result.status for result in results)
+    path.write_text(as_text(make_report(session.subject, results, session.versions, seconds)))
+    for status in ("unreached", "failed"):
+        if counts[status]:
+            print(f"\n{status}:", *(result.name for result in results if result.status == status), sep="\n  ")
+    print(f"\n{', '.join(f'{counts[one]} {one}' for one in _STATUSES)} in {seconds:.0f} s; the report is {path}")
+    return 1 if counts["failed"] else 0
+
+
+def _require_writable(path: Path) -> None:
+    """Before the run, and without losing an earlier report."""
+    existed = path.exists()
+    try:
+        path.open("a").close()
+    except OSError as error:
+        raise SettingsError(f"the report cannot be written to {path} ({error.strerror}); choose another") from None
+    if not existed:
+        path.unlink()
+
+
+def _line(result: Result) -> str:
+    if result.status == "failed":
+        return f"FAILED     {result.name}\n{indent(result.message, '    ')}"
+    note = result.message or result.details.get("summary")
+    return f"{result.status:<10} {result.name}" + (f": {note}" if note else f" ({result.seconds:.1f} s)")

@@ -1,0 +1,150 @@
+"""An attention backend through its own methods: pages, copies and swaps."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import product
+from typing import Any
+
+import torch
+
+from fuseplane.backend import AttentionBackend, AttentionLayer, CacheSpec, Runtime
+from fuseplane.reference.attention import ReferenceCache
+from fuseplane.testing import steps
+from fuseplane.testing.cases import DTYPES, MAX_SEQS, MAX_TOKENS, VOCAB_SIZE
+from fuseplane.testing.compare import INNER_ROUNDING, ROUNDING, assert_agree
+from fuseplane.testing.outcome import Details
+from fuseplane.testing.pages import Pages
+from fuseplane.testing.search import unreached, varied
+from fuseplane.testing.steps import Spans, StepWriter, tokens_of
+from fuseplane.testing.subject import Subject
+from fuseplane.testing.trials import Rows, hold, same_in_any_step, usual_steps
+
+_HEADS = ((4, 2, 64), (3, 3, 24), (7, 1, 80), (8, 2, 128), (2, 1, 256))  # query heads, KV heads, their size
+_LATENTS = ((3, 40, 32), (4, 192, 128), (16, 576, 512))  # query heads, the key's size, the value's
+
+
+@dataclass(frozen=True)
+class Shape:
+    """Of a cache with two such layers. The second is the one that is read."""
+
+    layer: AttentionLayer
+    dtype: str
+    block_size: int
+    fp8: bool
+    has_sinks: bool
+
+    @property
+    def spec(self) -> CacheSpec:
+        layers = replace(self.layer, index=0), self.layer
+        dtype = getattr(torch, self.dtype)
+        return CacheSpec(layers, dtype, self.block_size, MAX_TOKENS, MAX_SEQS, MAX_TOKENS, self.fp8)
+
+    def features(self) -> set[Any]:
+        layer = self.layer
+        found = vars(self) | {"layer": layer.head_size, "window": layer.window, "softcap": layer.softcap}
+        return {*found.items(), ("latent", bool(layer.latent_size))}
+
+    def __str__(self) -> str:
+        options = {name: getattr(self.layer, name) for name in ("window", "latent_size", "softcap")}
+        extras = "".join(f", {name} {value}" for name, value in options.items() if value) + ", sinks" * self.has_sinks
+        heads = f"{self.layer.num_heads} heads of {self.layer.head_size} on {self.layer.num_kv_heads}"
+        return f"{heads}, {self.dtype}, {'FP8 ' * self.fp8}blocks of {self.block_size}{extras}"
+
+
+def _shapes() -> Iterator[Shape]:
+    layers = [
+        (AttentionLayer(1, *heads, heads[2] ** -0.5, window, softcap=softcap), has_sinks)
+        for heads in _HEADS
+        for window, softcap, has_sinks in ((None, None, False), (21, None, True), (21, None, False), (None, 1.5, False))
+    ]
+    layers += [(AttentionLayer(1, heads, 1, size, size**-0.5, None, latent), False) for heads, size, latent in _LATENTS]
+    for (layer, has_sinks), dtype, block_size, fp8 in product(layers, DTYPES, (16, 8, 32, 64), (False, True)):
+        yield Shape(layer, dtype, block_size, fp8, has_sinks)
+
+
+def accepted_shapes(subject: Subject, backend: AttentionBackend) -> list[Shape]:
+    reasons = {shape: backend.declines(shape.spec) for shape in _shapes()}
+    accepted = [shape for shape, reason in reasons.items() if reason is None]
+    if not accepted:
+        raise unreached(subject, reasons.values(), _has_shapes_with_libraries(subject, backend))
+    return accepted
+
+
+def check_attention(subject: Subject, backend: AttentionBackend, aspect: str) -> Details:
+    accepted = accepted_shapes(subject, backend)
+    count = subject.effort(3, 7, 12) if aspect in ("pages", "invariance") else subject.effort(1, 2, 4)
+    chosen = sorted(varied(accepted, Shape.features, count), key=lambda one: one.layer.head_size * one.layer.num_heads)
+    ran = 0
+    for shape in chosen:
+        subject.trying(str(shape))
+        with subject.runtime() as runtime:
+            ours = _pages(subject, backend.load, shape, runtime)
+            theirs = _pages(subject, ReferenceCache, shape, Runtime(replace(runtime.device, torch_device="cpu")))
+            tried = usual_steps(subject, shape is chosen[-1])
+            if aspect == "invariance":
+                ran += hold(subject, str(shape), same_in_any_step(partial(_rows, ours, shape)), tried[2:])
+            else:
+                trial = partial(_compare, _ASPECTS[aspect], ours, theirs, shape)
+                ran += hold(subject, str(shape), trial, tried if aspect == "pages" else tried[1:2])
+    return {"inputs": len(chosen), "steps": ran}
+
+
+def _has_shapes_with_libraries(subject: Subject, backend: AttentionBackend) -> bool:
+    twins = (one for one in subject.with_libraries("fuseplane_attention_backends") if one.name == backend.name)
+    return any(twin.declines(shape.spec) is None for twin in twins for shape in _shapes())
+
+
+def _pages(subject: Subject, load: Callable[..., Any], shape: Shape, runtime: Runtime) -> Pages:
+    writer = StepWriter(shape.block_size, runtime.device.torch_device, VOCAB_SIZE)
+    return Pages(load(shape.spec, runtime), writer, subject.settings.seed)
+
+
+def _rows(pages: Pages, shape: Shape, spans: Spans) -> list[Rows]:
+    _written(pages, spans)
+    return [Rows(pages.attend(shape.layer, spans, shape.has_sinks), tokens_of(spans))]
+
+
+def _compare(fill: Callable[[Pages, Spans], None], ours: Pages, theirs: Pages, shape: Shape, spans: Spans) -> None:
+    fill(ours, spans)
+    _written(theirs, spans)
+    actual, expected = ([pages.attend(shape.layer, spans, shape.has_sinks)] for pages in (ours, theirs))
+    assert_agree(actual, expected, INNER_ROUNDING["fp8"] if shape.fp8 else ROUNDING[shape.spec.dtype])
+    if fill is _written and spans != steps.LONGEST:
+        ours.prepare(spans, with_step=False, free_value=0)
+        ours.store(spans)
+        ours.assert_free_blocks_zero()
+
+
+def _written(pages: Pages, spans: Spans) -> None:
+    pages.prepare(spans, with_step=False)
+    pages.store(spans)
+
+
+def _copied(pages: Pages, spans: Spans) -> None:
+    """Each block moves down by one. Then the first moves on again in the same call, so the order matters."""
+    _written(pages, spans)
+    used = [block for table in pages.tables.values() for block in table]
+    places = {block: block - 1 for block in used} | {used[0]: pages.free[-1]}
+    pages.cache.copy_blocks([*((block, block - 1) for block in used), (used[0] - 1, pages.free[-1])])
+    _move(pages, spans, places)
+
+
+def _swapped(pages: Pages, spans: Spans) -> None:
+    _written(pages, spans)
+    used = [block for table in pages.tables.values() for block in table]
+    homes = dict(zip(used, range(len(used), 0, -1), strict=True))
+    pages.cache.swap_out(list(homes.items()))
+    pages.flood(used, torch.nan)
+    pages.cache.swap_in([(home, block - 1) for block, home in homes.items()])
+    _move(pages, spans, {block: block - 1 for block in used})
+
+
+def _move(pages: Pages, spans: Spans, places: dict[int, int]) -> None:
+    pages.flood(list(places), torch.nan)
+    pages.tables = {seq: [places[block] for block in table] for seq, table in pages.tables.items()}
+    pages.plan(spans)
+
+
+_ASPECTS = {"pages": _written, "copies": _copied, "swaps": _swapped}
+ASPECTS = tuple(_ASPECTS)

@@ -1,0 +1,133 @@
+"""Small models of every family and scheme. Their plans are where the kit finds valid sites."""
+
+import random
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+VOCAB_SIZE = 96
+MAX_TOKENS = 2048  # in a step, and in a context
+MAX_SEQS = 8
+DTYPES = ("bfloat16", "float16", "float32")
+Size = Literal["odd", "round", "wide", "full"]
+
+_WINDOW = {"use_sliding_window": True, "sliding_window": 21, "max_window_layers": 1}
+_YARN = {"rope_type": "yarn", "rope_theta": 5000.0, "factor": 4.0, "original_max_position_embeddings": 512}
+_ROUTED = {"n_routed_experts": 8, "num_experts_per_tok": 2, "n_group": 4, "topk_group": 2, "n_shared_experts": 1}
+FAMILIES: dict[str, dict[str, Any]] = {
+    "Llama": {},
+    "Mistral": {"sliding_window": 21},
+    "Qwen2": _WINDOW | {"tie_word_embeddings": True, "rope_parameters": _YARN},
+    "Qwen3": {"attention_bias": True},
+    "Qwen3Moe": {"num_experts": 6, "num_experts_per_tok": 2, "norm_topk_prob": True},
+    "DeepseekV2": _ROUTED | {"q_lora_rank": None, "topk_method": "group_limited_greedy", "rope_interleave": False},
+    "DeepseekV3": _ROUTED,
+    "GptOss": {"num_local_experts": 4, "num_experts_per_tok": 2, "sliding_window": 21, "swiglu_limit": 1.5},
+}
+
+
+def _int8(strategy: str) -> dict[str, Any]:
+    inputs = {"strategy": strategy, "dynamic": strategy == "token"}
+    group = {"targets": ["Linear"], "weights": {"strategy": "channel"}, "input_activations": inputs}
+    return {"quant_method": "compressed-tensors", "format": "int-quantized", "config_groups": {"all": group}}
+
+
+_FP8 = {"quant_method": "fp8"}
+SCHEMES: dict[str, dict[str, Any] | None] = {
+    "16": None,
+    "fp8_static": _FP8 | {"activation_scheme": "static"},
+    "fp8_token": _FP8,
+    "fp8_group": _FP8 | {"weight_block_size": [128, 128]},
+    "fp8_group_64": _FP8 | {"weight_block_size": [64, 64]},
+    "fp8_group_power_of_two": _FP8 | {"weight_block_size": [128, 128], "scale_fmt": "ue8m0"},
+    "int8_static": _int8("tensor") | {"ignore": ["lm_head"]},
+    "int8_token": _int8("token") | {"ignore": ["lm_head"]},
+    "int4": {"quant_method": "gptq", "bits": 4, "group_size": 32, "sym": False, "lm_head": True},
+    "int4_act_order": {"quant_method": "gptq", "bits": 4, "group_size": 64, "desc_act": True},
+    "nvfp4": {"quant_method": "modelopt", "quant_algo": "NVFP4", "ignore": ["lm_head"]},
+    "mxfp4": {"quant_method": "mxfp4"},  # of experts only
+}
+_WIDTHS = ("hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads", "head_dim")
+_LATENT_WIDTHS = ("q_lora_rank", "kv_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim")
+_SIZES = {
+    "round": ((128, 256, 4, 2, 64), (128, 128, 32, 64, 64)),
+    "wide": ((1024, 1280, 16, 2, 128), (256, 512, 128, 64, 128)),
+    "full": ((4096, 14336, 32, 8, 128), (1536, 512, 128, 64, 128)),  # one layer of an 8B model, for timing
+}
+
+
+@dataclass(frozen=True)
+class Case:
+    family: str  # or a folder that the user gave
+    scheme: str = "16"
+    dtype: str = "bfloat16"
+    size: Size = "round"
+    block_size: int = 16
+    fp8_cache: bool = False
+    num_layers: int = 1
+
+    def __str__(self) -> str:
+        scheme = [] if self.scheme == "16" else [self.scheme]
+        size = [f"{self.size} sizes"] if self.family in FAMILIES else []
+        cache = f"{'FP8 ' * self.fp8_cache}blocks of {self.block_size}"
+        return f"{self.family} ({', '.join([self.dtype, *scheme, *size, cache])})"
+
+    @property
+    def order(self) -> tuple[int, bool]:
+        """The smallest and plainest first."""
+        return ("odd", "round", "wide", "full").index(self.size), self.scheme != "16"
+
+    def config(self, seed: int) -> dict[str, Any]:
+        plain, latent = _odd_sizes(seed) if self.size == "odd" else _SIZES[self.size]
+        values: dict[str, Any] = dict(zip((*_WIDTHS, *_LATENT_WIDTHS), (*plain, *latent), strict=True))
+        values["moe_intermediate_size"] = {"odd": 48, "full": 768}.get(self.size, 128)
+        if self.family == "GptOss":  # as in the real one, no kernel's multiple divides the hidden size
+            values["hidden_size"] += 64
+            values["intermediate_size"] = values["moe_intermediate_size"]
+        return values | {
+            "architectures": [f"{self.family}ForCausalLM"],
+            "quantization_config": SCHEMES[self.scheme],
+            "vocab_size": 32000 if self.size == "full" else VOCAB_SIZE,
+            "num_hidden_layers": self.num_layers,
+            "first_k_dense_replace": self.num_layers - 1,
+            "max_position_embeddings": MAX_TOKENS,
+            "rms_norm_eps": 1e-5,
+            **FAMILIES[self.family],
+        }
+
+
+def _odd_sizes(seed: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    pick = random.Random(seed).choice
+    heads = pick([(3, 1), (6, 2), (5, 5), (7, 1)])
+    return (pick([72, 88, 104]), pick([56, 120, 136]), *heads, pick([24, 40, 80])), (40, pick([24, 48]), 16, 8, 24)
+
+
+# One for each kind of site. A search that varies the settings tries these alone.
+FEW = (
+    Case("Llama"),
+    Case("Qwen3"),
+    Case("DeepseekV3"),
+    Case("GptOss"),
+    Case("Qwen3", dtype="float32"),
+    Case("Llama", "fp8_static"),
+    Case("Llama", "fp8_static", fp8_cache=True),
+    Case("Llama", "fp8_group"),
+    Case("Llama", "int8_token"),
+    Case("Llama", "nvfp4", fp8_cache=True),
+    Case("DeepseekV3", "fp8_token", size="wide"),
+    Case("Qwen3Moe", "int4"),
+)
+
+
+def _every_case() -> list[Case]:
+    cases = [*FEW, *(Case(family) for family in FAMILIES), Case("GptOss", "mxfp4")]
+    for index, family in enumerate(("Llama", "Qwen3", "DeepseekV3", "GptOss")):
+        cases += [Case(family, dtype=DTYPES[(index + turn) % 3], size="odd", block_size=8 << turn) for turn in range(3)]
+        cases += [Case(family, dtype="float16", block_size=64), Case(family, size="wide"), Case(family, fp8_cache=True)]
+    for index, scheme in enumerate(list(SCHEMES)[1:-1]):
+        cases += [Case("Llama", scheme), Case("DeepseekV3", scheme), Case("Qwen3", scheme, DTYPES[1 + index % 2])]
+    cases += [Case("Llama", scheme, "float16", "odd") for scheme in ("fp8_static", "fp8_token", "int8_token")]
+    cases += [replace(case, size="wide") for case in FEW if case.scheme != "16"]
+    return sorted(dict.fromkeys(cases), key=lambda case: case.order)
+
+
+CASES = tuple(_every_case())

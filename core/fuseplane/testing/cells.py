@@ -1,0 +1,84 @@
+"""That a cell of the support matrix fires, that its rewrite changes nothing, and that its kernels agree."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from fuseplane.backend import Cell
+from fuseplane.compiler.account import SiteReport
+from fuseplane.testing import steps
+from fuseplane.testing.cases import Case
+from fuseplane.testing.engines import TOGETHER, hold_engine
+from fuseplane.testing.kernels import hold_site
+from fuseplane.testing.outcome import Details, Failed
+from fuseplane.testing.ranks import require_two_devices
+from fuseplane.testing.search import COLLECTIVE_FLAGS, commonest, may_be_collective, sites_in, unreached, varied
+from fuseplane.testing.subject import Subject, Variation, fusing
+
+_REWRITE_TOLERANCE = 0.03  # a rewrite may round in other places, though the core's do not
+
+
+def check_cell(subject: Subject, cell: Cell) -> Details:
+    reasons: list[str | None] = []
+    fired = list(_firings(subject, cell, reasons, assumes_libraries=False))
+    if not fired:
+        if subject.missing_libraries and next(_firings(subject, cell, [], assumes_libraries=True), None):
+            raise unreached(subject, (), is_reached_with_libraries=True)
+        cause = "; ".join(commonest(reasons)) or "no model has a site for it; if yours has, give it as --model"
+        raise Failed(f"the cell never fires ({cause})")
+    fired = [one for one in fired if cell.kernel in {site.kernel for site in one[2]}] or fired
+    case, variation, sites = fired[0]
+    if variation.num_ranks > 1:
+        require_two_devices(subject)
+
+    kernels, ran = {site.kernel for site in sites}, 0
+    if variation.num_ranks == 1:  # on two ranks, the kernel's own check does this
+        for other, _, _ in varied(fired, lambda one: {one[0].dtype, one[0].scheme}, subject.effort(1, 2, 3)):
+            ran += _hold_fused_sites(subject, cell, other, variation)
+
+    shortest = min(site.tokens[0] for site in sites)
+    tried = [TOGETHER] if shortest <= 16 else [steps.spans_of((shortest, shortest + 2))]
+    settings = fusing((cell.flag,)) | {"tensor_parallel_size": variation.num_ranks, "num_gpu_blocks_override": 300}
+    if variation.num_ranks == 1:
+        hold_engine(subject, case, settings | {"emulate": True}, tried, tolerance=_REWRITE_TOLERANCE)
+    ran += hold_engine(subject, case, settings, tried)["steps"]
+    return {"inputs": len(sites), "steps": ran, "kernels": sorted(filter(None, kernels))}
+
+
+def _firings(
+    subject: Subject, cell: Cell, reasons: list[str | None], assumes_libraries: bool
+) -> Iterator[tuple[Case, Variation, list[SiteReport]]]:
+    """On one rank if it fires there. Only this cell is left to its flag, so that no other can take the credit."""
+    for num_ranks in (2,) if cell.flag in COLLECTIVE_FLAGS else (1, 2) if may_be_collective(cell.flag) else (1,):
+        variation = Variation((cell.flag,), num_ranks, None, (cell.flag, cell.variant), assumes_libraries)
+        has_fired = False
+        for case in _cases(subject, cell):
+            plan = subject.plan(case, variation)
+            sites = [site for site in plan.sites if site.fusion == cell.flag] if plan else []
+            reasons += [site.reason for site in sites if site.outcome == "declined"]
+            if fused := [site for site in sites if site.outcome == "fused"]:
+                has_fired = True
+                yield case, variation, fused
+        if has_fired:
+            return
+
+
+def _cases(subject: Subject, cell: Cell) -> Sequence[Case]:
+    """Those in the cell's own scheme, where it is named after one. Those without experts come first."""
+    variant = cell.variant.removeprefix("mla_")
+    cases = [case for case in subject.cases if case.scheme.startswith(variant) or case.family in subject.settings.model]
+    if variant == "16" or not any(case.scheme.startswith(variant) for case in cases):
+        cases += [case for case in subject.few_cases if case not in cases]
+
+    def order(case: Case) -> Any:
+        return case.size != "round", case.family not in ("Llama", "Qwen3"), case.fp8_cache
+
+    usual = [case for case in cases if cell.dtypes is None or case.dtype in cell.dtypes]
+    return sorted(usual, key=lambda case: (not case.scheme.startswith(variant), *order(case)))
+
+
+def _hold_fused_sites(subject: Subject, cell: Cell, case: Case, variation: Variation) -> int:
+    made = [one for one in sites_in(subject, case, variation) if cell.flag in one.node.meta.get("fusions", ())]
+    return sum(
+        hold_site(subject, one, one.plan.selector.kernel(one.site, one.op).chosen, is_last=False)
+        for one in {one.op: one for one in made if not one.op.is_view}.values()
+    )

@@ -1,0 +1,113 @@
+"""When a kernel's result agrees with the reference's."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from fuseplane import ops
+from fuseplane.backend import QuantScheme
+from fuseplane.ops.quantization import code_dtype, spread
+from fuseplane.testing.outcome import Failed
+
+# A rounding step, as a share of a value. float32's covers long sums in another order.
+ROUNDING = {torch.float32: 2**-16, torch.float16: 2**-10, torch.bfloat16: 2**-7}
+# Where a kernel rounds something to 8 or 4 bits on the way, a value may fall on the other side of a coarser step.
+INNER_ROUNDING = {"fp8": 2**-5, "int8": 2**-6, "nvfp4": 2**-3}
+_MEAN_CODE_ERROR = {"fp8": 0.015, "int8": 0.008, "nvfp4": 0.03}  # rounding every code down would be twice this
+
+
+def assert_agree(
+    actual: Sequence[Tensor],
+    expected: Sequence[Tensor],
+    step: float,
+    scheme: QuantScheme | None = None,
+    scale: Tensor | None = None,
+) -> None:
+    """With a `scheme`, a result of its codes' type and the next are taken as those of `ops.quantize`."""
+    forms = [[f"{list(one.shape)} {one.dtype}" for one in results] for results in (actual, expected)]
+    if forms[0] != forms[1]:
+        raise Failed(f"it gives {', '.join(forms[0])}, and the reference gives {', '.join(forms[1])}")
+    codes = next((index for index, one in enumerate(expected[:-1]) if scheme and one.dtype == code_dtype(scheme)), None)
+    for index, (ours, theirs) in enumerate(zip(actual, expected, strict=True)):
+        name = f"result {index}" if len(actual) > 1 else "the result"
+        if not theirs.numel():
+            continue
+        if index == codes and scheme:
+            pair = slice(index, index + 2)
+            _assert_codes(f"{name}, dequantised,", actual[pair], expected[pair], step, scheme, scale)
+        elif theirs.itemsize == 1:  # codes or scales, which may be neighbours
+            allowed = theirs.float().abs() / 8 + 2**-9 if theirs.is_floating_point() else torch.ones(())
+            _assert_within(name, ours.float(), theirs.float(), allowed)
+        elif theirs.is_floating_point():
+            if not (codes is not None and index == codes + 1 and scheme and scheme.power_of_two):
+                assert_close(name, ours, theirs, step)
+            else:
+                _assert_within(name, ours.log2(), theirs.log2(), (ours.log2() % 1 == 0).float())
+        else:
+            _assert_within(name, ours.double(), theirs.double(), torch.zeros(()))
+
+
+def assert_close(name: str, actual: Tensor, expected: Tensor, step: float) -> None:
+    """Each value is within a few steps, at its own size and its row's, and on average within one."""
+    floor = 2 * torch.finfo(expected.dtype).smallest_normal * torch.finfo(expected.dtype).eps
+    actual, expected = (one.float().reshape(len(one), -1) for one in (actual, expected))
+    size = _row_sizes(expected)
+    _assert_within(name, actual, expected, 3 * step * expected.abs() + 5 * step * size + floor)
+    if expected.numel() >= 32:
+        _assert_mean(name, actual, expected, step * size + floor)
+
+
+def assert_same_bits(name: str, actual: Tensor, expected: Tensor) -> None:
+    if not has_same_bits(actual, expected):
+        _assert_within(name, actual.double(), expected.double(), torch.zeros(()))
+
+
+def has_same_bits(x: Tensor, y: Tensor) -> bool:
+    return not x.numel() or torch.equal(*(one.contiguous().flatten().view(torch.uint8) for one in (x, y)))
+
+
+def _assert_codes(
+    name: str,
+    actual: Sequence[Tensor],
+    expected: Sequence[Tensor],
+    step: float,
+    scheme: QuantScheme,
+    scale: Tensor | None,
+) -> None:
+    """A value that was rounded the other way moves its code by one, and if it is a peak, its group's scale."""
+    ours, theirs = (ops.dequantize(codes, scales, scheme, scale) for codes, scales in (actual, expected))
+    unit = torch.ones(()) if scale is None else scale
+    if scheme.granularity != "static":
+        unit = unit * spread(actual[1].float().maximum(expected[1].float()), scheme.group_size, theirs.shape[1])
+    one_code = {"fp8": theirs.abs() / 7 + unit * 2**-9, "int8": unit, "nvfp4": 2.3 * unit}[scheme.element]
+    size = _row_sizes(theirs)
+    _assert_within(name, ours, theirs, one_code + 3 * step * theirs.abs() + 5 * step * size)
+    # A few codes may always move, or one group's.
+    few = min(1.0, (16 if scheme.element == "nvfp4" else 4) / theirs.shape[1]) * one_code / 2
+    _assert_mean(name, ours, theirs, (_MEAN_CODE_ERROR[scheme.element] + step) * size + few / len(theirs) + 1e-30)
+
+
+def _row_sizes(rows: Tensor) -> Tensor:
+    return rows.nan_to_num(0, 0, 0).double().square().mean(1, keepdim=True).sqrt().float()
+
+
+def _errors(actual: Tensor, expected: Tensor) -> Tensor:
+    is_same = (actual == expected) | (actual.isnan() & expected.isnan())
+    return (actual - expected).abs().nan_to_num(torch.inf, torch.inf).masked_fill(is_same, 0)
+
+
+def _assert_within(name: str, actual: Tensor, expected: Tensor, allowed: Tensor) -> None:
+    errors, allowed = _errors(actual, expected), allowed.nan_to_num(0, 0).expand_as(expected)
+    if (is_wrong := errors > allowed).any():
+        place = tuple(map(int, torch.unravel_index((errors - allowed).argmax(), errors.shape)))
+        raise Failed(
+            f"{name} has {actual[place]:.6g} at {list(place)}, where {expected[place]:.6g} is right to within "
+            f"{allowed[place]:.2g}; {int(is_wrong.sum())} of {is_wrong.numel()} values are wrong"
+        )
+
+
+def _assert_mean(name: str, actual: Tensor, expected: Tensor, allowed: Tensor) -> None:
+    allowed = allowed.nan_to_num(0, 0).expand_as(expected).mean(1).clamp(min=1e-37)
+    if (share := float((_errors(actual, expected).mean(1) / allowed).mean())) > 1:
+        raise Failed(f"{name} is off on average by {share:.1f} times what rounding explains")

@@ -1,0 +1,176 @@
+"""Whole engines. What one generates, the same plan on reference kernels scores, so a near tie changes nothing."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fuseplane.errors import SettingsError
+from fuseplane.llm import LLM
+from fuseplane.outputs import Logprobs, RequestOutput
+from fuseplane.sampling_params import SamplingParams
+from fuseplane.testing import steps
+from fuseplane.testing.cases import FAMILIES, Case
+from fuseplane.testing.outcome import Details, Failed, Skipped
+from fuseplane.testing.ranks import require_two_devices
+from fuseplane.testing.search import COLLECTIVE_FLAGS
+from fuseplane.testing.steps import Spans
+from fuseplane.testing.subject import Subject, Variation, fusing
+from fuseplane.testing.trials import hold
+
+# As requests, a span is a prompt that ends at its first position, and a token for each of its positions.
+ALONE = steps.spans_of((2, 4))
+TOGETHER = steps.spans_of((14, 18), (4, 6), (0, 3))
+MANY = steps.spans_of((43, 52), (14, 35), (4, 6), (0, 3), (30, 36))
+SMALL_STEPS = {"max_num_batched_tokens": 32, "max_num_seqs": 4}  # prompts are chunked, and little is recorded
+# The largest error of a row of logits, as a share of their spread. A coarse code that flips moves them further.
+_TOLERANCES = {"float32": 2e-3, "float16": 0.015, "bfloat16": 0.06, "int": 0.08, "fp8": 0.16, "nvf": 0.45}
+
+
+def describe(spans: Spans) -> str:
+    return "requests: " + ", ".join(f"{first + 1} prompt tokens and {end - first} more" for _, first, end in spans)
+
+
+@contextmanager
+def engine(subject: Subject, case: Case, **settings: Any) -> Iterator[LLM]:
+    defaults = {"num_gpu_blocks_override": 64, "max_logprobs": 1 << 20, "swap_space": 0.05, "worker_timeout": 120}
+    with LLM(**subject.engine_settings(case) | defaults | {"enable_prefix_caching": False} | settings) as llm:
+        yield llm
+
+
+def hold_engine(
+    subject: Subject,
+    case: Case,
+    settings: dict[str, Any],
+    tried: Sequence[Spans] | None = None,
+    scores_prompts: bool = True,
+    tolerance: float | None = None,
+) -> Details:
+    shown = ", ".join(f"{name}={value}" for name, value in settings.items())
+    title = f"{case} of {case.num_layers} layer{'s' * (case.num_layers > 1)}\nwith {shown}"
+    tried = tried or subject.effort([TOGETHER], [ALONE, MANY], [ALONE, MANY])
+    tolerance = tolerance or _tolerance(case)
+    subject.trying(title)
+    with engine(subject, case, **settings) as ours, engine(subject, case, emulate=True, optimization_level=0) as theirs:
+
+        def trial(spans: Spans) -> None:
+            _compare(ours, theirs, spans, tolerance, scores_prompts)
+
+        ran, stats = hold(subject, title, trial, tried, describe), ours.get_stats()
+    if stats.num_held_blocks:
+        raise Failed(f"{stats.num_held_blocks} blocks are still held after the requests have ended")
+    return {"inputs": 1, "steps": stats.num_steps, "batches": ran, "preemptions": stats.preemptions, "swaps": stats.swaps}
+
+
+def _tolerance(case: Case) -> float:
+    kinds = [case.dtype, case.scheme[:3], "fp8" * case.fp8_cache]
+    return max(_TOLERANCES.get(kind, 0) for kind in kinds)
+
+
+def _compare(ours: LLM, theirs: LLM, spans: Spans, tolerance: float, scores_prompts: bool) -> None:
+    size = ours.engine.model.config.vocab_size
+    prompts = [[steps.token_id((seq, at), size) for at in range(first + 1)] for seq, first, _ in spans]
+    scoring = {"logprobs": size, "prompt_logprobs": size} if scores_prompts else {}
+    wanted = [_greedy(end - first, **scoring) for _, first, end in spans]
+    outputs = _generate(ours, prompts, wanted)
+    texts = [output.prompt_token_ids + output.outputs[0].token_ids for output in outputs]
+    truths = _generate(theirs, texts, [_greedy(1, prompt_logprobs=size)] * len(texts))
+    errors: list[tuple[float, str]] = []
+    for span, output, text, truth in zip(spans, outputs, texts, truths, strict=True):
+        if len(text) != span.end + 1:
+            raise Failed(f"request {span.seq} has {len(text) - span.first - 1} new tokens, not {span.end - span.first}")
+        expected = _table(truth.prompt_logprobs, size)
+        off, spread = torch.zeros(len(expected)), expected.std(1)
+        # How far each chosen token is from the best, which a sampler that is right keeps within a few errors.
+        gaps = expected.amax(1) - expected.gather(1, torch.tensor(text[1:])[:, None])[:, 0]
+        off[span.first :] = gaps[span.first :] / spread[span.first :] / 5
+        if scores_prompts:
+            actual = _table([*(output.prompt_logprobs or ()), *(output.outputs[0].logprobs or ())], size)
+            if actual.shape != expected.shape:
+                raise Failed(f"request {span.seq} has {len(actual)} rows of logprobs, not {len(expected)}")
+            off = off.maximum((actual - expected).square().mean(1).sqrt() / spread)
+        places = (f"position {position} of request {span.seq}" for position in range(len(off)))
+        errors += zip(off.nan_to_num(torch.inf, torch.inf).tolist(), places, strict=True)
+    # Rounding may give a token another expert, and then its logits are far from the reference's.
+    has_experts = any(getattr(weight, "num_experts", 0) for weight in ours.engine.plan.weights)
+    excused = 1 + len(errors) // 6 if has_experts else 0
+    wrong = [one for one in errors if one[0] > tolerance]
+    if len(wrong) > excused or any(error == torch.inf for error, _ in wrong):
+        raise Failed(
+            f"the logits or the token chosen after {wrong[0][1]} are off by {wrong[0][0]:.3g} of the logits' spread, "
+            f"where {tolerance:g} is allowed; {len(wrong)} of {len(errors)} positions are wrong"
+        )
+
+
+def _greedy(max_tokens: int, **scoring: Any) -> SamplingParams:
+    return SamplingParams(temperature=0, max_tokens=max_tokens, ignore_eos=True, **scoring)
+
+
+def _generate(llm: LLM, prompts: list[list[int]], params: list[SamplingParams]) -> list[RequestOutput]:
+    given: Any = [{"prompt_token_ids": prompt} for prompt in prompts]
+    return llm.generate(given, params, use_tqdm=False)
+
+
+def _table(rows: Sequence[Logprobs | None] | None, size: int) -> Tensor:
+    found = [[row[token].logprob if token in row else torch.nan for token in range(size)] for row in rows or () if row]
+    return torch.tensor(found).view(-1, size)
+
+
+def _all_fusions(subject: Subject, **compilation: Any) -> dict[str, Any]:
+    return fusing(tuple(flag for flag in subject.flags if flag not in COLLECTIVE_FLAGS), **compilation) | SMALL_STEPS
+
+
+def _usual_case(subject: Subject, case: Case) -> Case:
+    """In the first type that the platform takes."""
+    cases = (replace(case, dtype=dtype, num_layers=2) for dtype in (case.dtype, "float16", "float32"))
+    if (found := next((one for one in cases if subject.plan(one, Variation())), None)) is None:
+        raise Skipped(f"the platform's settings rule out {case}")
+    return found
+
+
+def check_model(subject: Subject, case: Case) -> Details:
+    """With every fusion that the platform has."""
+    case = _usual_case(subject, case)
+    return hold_engine(subject, case if case.family in FAMILIES else replace(case, num_layers=1), _all_fusions(subject))
+
+
+def check_level(subject: Subject, level: int) -> Details:
+    """With nothing but the level's own settings. Without logprobs the engine may overlap its steps, so that runs too."""
+    case, settings = _usual_case(subject, Case("Qwen3")), {"optimization_level": level} | SMALL_STEPS
+    details = hold_engine(subject, case, settings)
+    return details if subject.is_emulated else hold_engine(subject, case, settings, [MANY], scores_prompts=False)
+
+
+def check_capture(subject: Subject, mode: str) -> Details:
+    """Lengths, tables, the number of sequences and the choice of experts all change after the step is recorded."""
+    families = subject.effort(["Llama"], ["Llama", "DeepseekV3"], ["Llama", "DeepseekV3", "GptOss"])
+    cases, settings = (_usual_case(subject, Case(one)) for one in families), _all_fusions(subject, cudagraph_mode=mode)
+    try:
+        found = [hold_engine(subject, case, settings) for case in cases]
+    except SettingsError as error:
+        raise Skipped(str(error)) from None
+    return {"inputs": len(found), "steps": sum(one["steps"] for one in found)}
+
+
+def check_prompt_logprobs(subject: Subject) -> Details:
+    """Of prompts that are cut into chunks, beside others that decode."""
+    settings = _all_fusions(subject) | {"max_num_batched_tokens": 8}
+    return hold_engine(subject, _usual_case(subject, Case("Llama", dtype="float16")), settings)
+
+
+def check_preemption(subject: Subject, mode: str) -> Details:
+    """The prompts fit the cache together, and their continuations do not."""
+    case = _usual_case(subject, Case("Llama", dtype="float16"))
+    settings = _all_fusions(subject) | {"num_gpu_blocks_override": 3, "preemption_mode": mode}
+    details = hold_engine(subject, case, settings, [steps.spans_of((13, 19), (14, 19))])
+    if not details["swaps" if mode == "swap" else "preemptions"]:
+        raise Failed(f"in a cache of 3 blocks, no request was preempted by {mode}")
+    return details
+
+
+def check_two_ranks(subject: Subject, case: Case) -> Details:
+    require_two_devices(subject)
+    return hold_engine(subject, _usual_case(subject, case), _all_fusions(subject) | {"tensor_parallel_size": 2})

@@ -1,0 +1,189 @@
+"""Linear kernels through their own methods, on each scheme, with weights in which every code occurs."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+from itertools import product
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fuseplane import ops
+from fuseplane.backend import (
+    NVFP4_ACTIVATIONS,
+    LinearKernel,
+    LinearTensors,
+    LinearWeight,
+    PackedLinear,
+    QuantScheme,
+    Runtime,
+    WeightScheme,
+)
+from fuseplane.ops.quantization import code_range
+from fuseplane.reference.emulation import emulated_linear
+from fuseplane.testing import steps
+from fuseplane.testing.cases import DTYPES
+from fuseplane.testing.compare import assert_agree
+from fuseplane.testing.outcome import Details
+from fuseplane.testing.rig import describe_weight, weight_step
+from fuseplane.testing.search import unreached, varied
+from fuseplane.testing.steps import Spans
+from fuseplane.testing.subject import Subject
+from fuseplane.testing.trials import Rows, hold, same_in_any_step, usual_steps
+
+SCHEMES: dict[str, list[WeightScheme | None]] = {
+    "16": [None],
+    "fp8": [WeightScheme("fp8"), WeightScheme("fp8", 128, 128)],
+    "fp8_static": [WeightScheme("fp8", None, rows, activations=QuantScheme("fp8", "static")) for rows in (None, 1)],
+    "fp8_token": [WeightScheme("fp8", None, rows, activations=QuantScheme("fp8", "token")) for rows in (1, None)],
+    "fp8_group": [
+        WeightScheme("fp8", size, size, activations=QuantScheme("fp8", "group", size, power_of_two))
+        for size, power_of_two in ((128, False), (64, False), (128, True))
+    ],
+    "int8": [WeightScheme("int8", 32, 1, "bfloat16"), WeightScheme("int8", None, 1, "float16", has_zeros=True)],
+    "int8_static": [WeightScheme("int8", activations=QuantScheme("int8", "static"))],
+    "int8_token": [WeightScheme("int8", activations=QuantScheme("int8", "token"))],
+    "int4": [WeightScheme("int4", 128, 1, "float16", True), WeightScheme("int4", 32, 1, "bfloat16")],
+    "int4_act_order": [WeightScheme("int4", 64, 1, "float16", has_zeros=True, act_order=True)],
+    "nvfp4": [WeightScheme("nvfp4", 16, 1, "bfloat16", activations=one) for one in (NVFP4_ACTIVATIONS, None)],
+    "mxfp4": [WeightScheme("mxfp4", 32, 1, "bfloat16")],
+}
+_ROUND = (((128,), 256), ((256, 128, 128), 128), ((640, 640), 1152))  # the projections' widths, and their inputs
+_ODD = (((37,), 72), ((48, 16, 16), 384))
+_KINDS = (("linear", False), ("linear", True), ("head", False), ("embedding", False), ("expert", True), ("expert", False))
+
+
+def weights_for(kernel: LinearKernel, name: str) -> dict[LinearWeight, str | None]:
+    """Each generated weight of this scheme that the kernel could be offered, with its reason to decline it."""
+    return {weight: kernel.declines(weight) for weight in _weights(kernel, name)}
+
+
+def _weights(kernel: LinearKernel, name: str) -> Iterator[LinearWeight]:
+    for (role, has_bias), scheme, dtype, (widths, depth) in product(_KINDS, SCHEMES[name], DTYPES, _ROUND + _ODD):
+        is_served = {"embedding": kernel.serves_embeddings, "expert": kernel.serves_experts}.get(role, True)
+        is_alone = role in ("head", "embedding") or bool(scheme and scheme.act_order and role != "expert")
+        fits = not scheme or not (depth % (scheme.group_size or 1) or (scheme.activations and role == "embedding"))
+        if is_served and fits and not (is_alone and len(widths) > 1):
+            names = tuple(f"{'{}' * (role == 'expert')}.{index}" for index in range(len(widths)))
+            dtype_ = getattr(torch, dtype)
+            yield LinearWeight(names, widths, depth, dtype_, has_bias, role, scheme, 3 * (role == "expert"))  # type: ignore[arg-type]
+
+
+def accepted_weights(subject: Subject, kernel: LinearKernel, names: list[str]) -> list[LinearWeight]:
+    reasons = {weight: reason for name in names for weight, reason in weights_for(kernel, name).items()}
+    accepted = [weight for weight, reason in reasons.items() if reason is None]
+    if not accepted:
+        twins = [one for one in subject.with_libraries("fuseplane_linear_kernels") if one.name == kernel.name]
+        raise unreached(subject, reasons.values(), any(not one.declines(weight) for one in twins for weight in reasons))
+    return accepted
+
+
+def check_linear(subject: Subject, kernel: LinearKernel, names: list[str], invariance: bool = False) -> Details:
+    accepted = accepted_weights(subject, kernel, names)
+    if subject.is_emulated:
+        accepted = [weight for weight in accepted if weight.in_features < 1024] or accepted
+    count = subject.effort(2, 4, 16) if invariance else subject.effort(2, 3, 8)
+    chosen = sorted(varied(accepted, _features, count), key=lambda weight: weight.num_bytes)
+    ran = 0
+    for weight in chosen:
+        title, tried = f"the {weight.role} weight {describe_weight(weight)}", usual_steps(subject, weight is chosen[-1])
+        subject.trying(title)
+        parts = random_parts(weight, subject.settings.seed)
+        with subject.runtime() as runtime:
+            ours = Product(kernel, weight, parts, runtime, subject.settings.seed)
+            if invariance:
+                ran += hold(subject, title, same_in_any_step(ours.run), tried[2:], _describe)
+                continue
+            host = Runtime(replace(runtime.device, torch_device="cpu"))
+            theirs = Product(emulated_linear(kernel), weight, parts, host, subject.settings.seed)
+            ran += hold(subject, title, partial(_compare, ours, theirs, weight_step(weight, kernel)), [(), *tried], _describe)
+    return {"inputs": len(chosen), "steps": ran}
+
+
+def _features(weight: LinearWeight) -> set[Any]:
+    return {(name, getattr(weight, name)) for name in ("widths", "in_features", "dtype", "has_bias", "role", "scheme")}
+
+
+def _describe(spans: Spans) -> str:
+    return steps.describe(spans) if spans else "no rows"
+
+
+def _compare(ours: "Product", theirs: "Product", step: float, spans: Spans) -> None:
+    actual, expected = ([rows.values for rows in one.run(spans)] for one in (ours, theirs))
+    assert_agree(actual, expected, step)
+
+
+class Product:
+    """A packed weight, called as the graph would call it."""
+
+    def __init__(
+        self, kernel: LinearKernel, weight: LinearWeight, parts: list[LinearTensors], runtime: Runtime, seed: int
+    ) -> None:
+        self._kernel, self._weight, self._seed, self._device = kernel, weight, seed, runtime.device.torch_device
+        self._input_scale = max(part.input_scale or 0 for part in parts)
+        self.packed: PackedLinear = kernel.pack(weight, map(_copied, parts), runtime)
+
+    def run(self, spans: Spans) -> list[Rows]:
+        tokens = steps.tokens_of(spans)
+        return [Rows(call().to("cpu", copy=True), tokens) for call in self.calls(spans)]
+
+    def calls(self, spans: Spans) -> list[Any]:
+        weight, packed, tokens = self._weight, self.packed, steps.tokens_of(spans)
+        x = steps.random_rows(self._seed, "x", tokens, weight.in_features, largest=8).to(weight.dtype)
+        if weight.num_experts:
+            return [partial(packed.expert, index, self._placed(x)) for index in (0, weight.num_experts - 1) if tokens]
+        x = ops.pad(x, self._kernel.input_width(weight))
+        out_dtype = weight.dtype if weight.role == "linear" else torch.float32
+        if scheme := self._kernel.consumes(weight):
+            scale = torch.tensor([self._input_scale * (1 + scheme.fnuz)]) if scheme.has_static_scale else None
+            given = [one if one is None else one.to(self._device) for one in (*ops.quantize(x, scheme, scale), scale)]
+            calls = [partial(packed.on_quantized, *given, out_dtype)]
+        else:
+            calls = [partial(packed, self._placed(x), out_dtype)]
+        if weight.role == "embedding" and tokens:
+            ids = torch.tensor([steps.token_id(token, weight.out_features) for token in tokens], dtype=torch.int32)
+            calls.append(partial(packed.rows, ids.to(self._device)))
+        return calls
+
+    def _placed(self, x: Tensor) -> Tensor:
+        return steps.guarded(x, self._device)
+
+
+def _copied(part: LinearTensors) -> LinearTensors:
+    """A kernel may keep what it is given, or change it."""
+    return replace(part, **{name: one.clone() for name, one in vars(part).items() if isinstance(one, Tensor)})  # type: ignore[arg-type]
+
+
+def random_parts(weight: LinearWeight, seed: int) -> list[LinearTensors]:
+    """Outputs are near 1, and each projection has scales of its own."""
+    return [_random_part(weight, width, steps.generator(seed, name)) for name, width in weight.modules()]
+
+
+def _random_part(weight: LinearWeight, width: int, source: torch.Generator) -> LinearTensors:
+    scheme, depth = weight.scheme, weight.in_features
+    bias = torch.randn(width, generator=source).to(weight.dtype) if weight.has_bias else None
+    if scheme is None:
+        return LinearTensors((torch.randn(width, depth, generator=source) / depth**0.5).to(weight.dtype), bias)
+    codes = torch.randint(256, (width, depth * scheme.bits // 8), generator=source, dtype=torch.uint8)
+    rows, groups = scheme.scale_rows or width, scheme.num_groups(depth)
+    spread = 4 ** torch.rand(-(-width // rows), groups, generator=source).repeat_interleave(rows, 0)[:width] / 2
+    unit = depth**-0.5 / {"int8": 80, "fp8": 100}.get(scheme.element, 4)
+    found: dict[str, Any] = {"scales": (spread * unit).to(getattr(torch, scheme.scale_dtype)).float()}
+    if scheme.element == "int8":
+        codes = codes.view(torch.int8)
+    elif scheme.element == "fp8":
+        codes = codes.masked_fill(codes % 128 == 127, 128).view(torch.float8_e4m3fn)  # NaN becomes minus zero
+    elif scheme.element == "nvfp4":
+        found = {"scales": (spread * 40).to(torch.float8_e4m3fn), "global_scale": unit * float(spread[0, 0]) / 40}
+    elif scheme.element == "mxfp4":
+        found = {"scales": ((spread * unit).log2().round() + 127).byte()}
+    if scheme.has_zeros:
+        low, high = (0, 16) if scheme.bits == 4 else (-128, 128)
+        found["zeros"] = torch.randint(low, high, (width, groups), generator=source, dtype=torch.int16)
+    if scheme.act_order:
+        found["order"] = torch.randperm(depth, generator=source).int()
+    if (inputs := scheme.activations) and inputs.has_static_scale:
+        room = code_range(inputs) * (448 if inputs.element == "nvfp4" else 1)
+        found["input_scale"] = float(4 + 4 * torch.rand((), generator=source)) / room
+    return LinearTensors(codes, bias, **found)

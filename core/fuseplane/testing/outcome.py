@@ -1,0 +1,35 @@
+"""How a check ends."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, Literal, TypeAlias
+
+Status: TypeAlias = Literal["passed", "failed", "skipped", "unreached"]
+Details: TypeAlias = dict[str, Any]  # what a check that passed adds to the report
+
+
+class Failed(Exception):
+    """The backend is wrong."""
+
+
+class Skipped(Exception):
+    """This machine lacks what the check needs."""
+
+
+class Unreached(Exception):
+    """No generated case gets to what was declared."""
+
+
+@dataclass(frozen=True)
+class Check:
+    name: str
+    run: Callable[[], Details]
+
+
+@dataclass(frozen=True)
+class Result:
+    name: str
+    status: Status
+    message: str = ""
+    details: Details = field(default_factory=dict)
+    seconds: float = 0.0

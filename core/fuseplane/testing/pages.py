@@ -1,0 +1,86 @@
+"""Filling a cache whose layout is opaque, through its own methods."""
+
+import random
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from fuseplane.backend import AttentionLayer, KVCache, Step
+from fuseplane.testing.cases import MAX_SEQS, MAX_TOKENS
+from fuseplane.testing.outcome import Failed
+from fuseplane.testing.steps import Span, Spans, StepWriter, guarded, random_rows, spans_of, tokens_of
+
+NUM_SWAP_BLOCKS = 64
+
+
+def scattered(spans: Spans, block_size: int, seed: int) -> dict[int, list[int]]:
+    """Each sequence's blocks. They are the odd ones, shuffled, so that each has a free block on both sides."""
+    counts = {seq: -(-end // block_size) for seq, _, end in spans}
+    blocks = iter(random.Random(seed).sample(range(1, 2 * sum(counts.values()), 2), sum(counts.values())))
+    return {seq: [next(blocks) for _ in range(count)] for seq, count in counts.items()}
+
+
+class Pages:
+    def __init__(self, cache: KVCache, writer: StepWriter, seed: int) -> None:
+        self.cache, self.spec, self._writer, self._seed = cache, cache.spec, writer, seed
+        self._device = cache.runtime.device.torch_device
+        self.tables: dict[int, list[int]] = {}
+        self.free: list[int] = []
+        if self.spec.fp8:
+            cache.scales = [(0.03 * (index + 1), 0.11) for index in range(len(self.spec.layers))]
+        cache.allocate(2 * (MAX_TOKENS // self.spec.block_size + MAX_SEQS) + 1, NUM_SWAP_BLOCKS)
+
+    def prepare(self, spans: Spans, with_step: bool, free_value: float = torch.nan) -> None:
+        """Scatter the sequences and store what comes before the step. Their other slots get NaN."""
+        self.tables = scattered(spans, self.spec.block_size, self._seed)
+        used = [block for table in self.tables.values() for block in table]
+        self.free = list(range(0, 2 * len(used) + 1, 2))
+        if free_value == 0:
+            self.flood(self.free, free_value)
+        self.flood(used if free_value == 0 else used + self.free, torch.nan)
+        if stored := tuple(Span(seq, 0, end if with_step else first) for seq, first, end in spans if with_step or first):
+            self.store(stored)
+        self.plan(spans)
+
+    def plan(self, spans: Spans, tables: dict[int, list[int]] | None = None) -> Step:
+        step = self._writer.write(spans, tables or self.tables)
+        self.cache.plan(step)
+        return step
+
+    def store(self, spans: Spans) -> None:
+        self.plan(spans)
+        for layer in self.spec.layers:
+            width = layer.num_kv_heads * layer.head_size
+            self._write(layer, *(self.rows(f"{kind} {layer.index}", spans, width) for kind in ("key", "value")))
+
+    def flood(self, blocks: Sequence[int], value: float) -> None:
+        self.plan(spans_of((0, self.spec.block_size)), {0: [blocks[0]]})
+        for layer in self.spec.layers:
+            shape = self.spec.block_size, layer.num_kv_heads * layer.head_size
+            self._write(layer, *torch.full((2, *shape), value, dtype=self.spec.dtype, device=self._device))
+        if len(blocks) > 1:
+            self.cache.copy_blocks([(blocks[0], block) for block in blocks[1:]])
+
+    def attend(self, layer: AttentionLayer, spans: Spans, has_sinks: bool = False) -> Tensor:
+        """For the step that is planned."""
+        query = self.rows("probe", spans, layer.num_heads * layer.head_size)
+        sinks = torch.linspace(-1, 3, layer.num_heads).to(self._device, self.spec.dtype) if has_sinks else None
+        return self.cache.attend(layer, query, sinks).to("cpu", copy=True)
+
+    def assert_free_blocks_zero(self) -> None:
+        """Attention over values that are all zero gives zero, so it shows any that was written."""
+        end = len(self.free) * self.spec.block_size
+        for layer in self.spec.layers if end <= MAX_TOKENS else ():
+            lasts = range(end, 0, -(layer.window or end))
+            for start in range(0, len(lasts), MAX_SEQS):
+                spans = spans_of(*((last - 1, last) for last in lasts[start : start + MAX_SEQS]))
+                self.plan(spans, dict.fromkeys(range(len(spans)), self.free))
+                if self.attend(layer, spans).ne(0).any():
+                    raise Failed("a block that belongs to no sequence of the step was written to")
+
+    def rows(self, name: str, spans: Spans, width: int) -> Tensor:
+        return guarded(random_rows(self._seed, name, tokens_of(spans), width).to(self.spec.dtype), self._device)
+
+    def _write(self, layer: AttentionLayer, key: Tensor, value: Tensor) -> None:
+        self.cache.write(layer, key, None if layer.latent_size else value)

@@ -1,0 +1,102 @@
+"""The report of a run, and what a kept report proves about a cell."""
+
+import json
+import platform
+import subprocess
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import asdict
+from datetime import UTC, datetime
+from functools import cache
+from importlib.metadata import PackageNotFoundError, distribution
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import fuseplane
+from fuseplane.backend import Cell
+from fuseplane.testing.outcome import Result
+
+if TYPE_CHECKING:
+    from fuseplane.testing.subject import Subject
+
+FORMAT = 1
+
+
+def make_report(
+    subject: "Subject", results: Sequence[Result], versions: Mapping[str, str], seconds: float
+) -> dict[str, Any]:
+    device, settings = subject.device, subject.settings
+    return {
+        "format": FORMAT,
+        "platform": device.platform,
+        "device": f"an emulation of {device.name}" if subject.is_emulated else device.name,
+        "architecture": device.architecture,
+        "emulated": subject.is_emulated,
+        "libraries": sorted(device.libraries),
+        "commit": _commit(),
+        "date": datetime.now(UTC).date().isoformat(),
+        "versions": {"python": platform.python_version(), "fuseplane": fuseplane.__version__}
+        | dict(sorted(versions.items())),
+        "settings": settings.model_dump(mode="json", exclude_defaults=True, exclude={"report"}),
+        "seconds": round(seconds, 1),
+        "ran": [] if subject.is_emulated else [_entry(cell) for cell in subject.cells if _ran(subject, cell, results)],
+        "checks": [{name: value for name, value in asdict(one).items() if value or value == 0} for one in results],
+    }
+
+
+def as_text(report: Mapping[str, Any]) -> str:
+    """JSON, with a line for each check."""
+
+    def shown(value: Any) -> str:
+        is_table = isinstance(value, list) and value and isinstance(value[0], dict)
+        return "[\n  " + ",\n  ".join(map(json.dumps, value)) + "\n ]" if is_table else json.dumps(value)
+
+    return "{\n" + ",\n".join(f" {json.dumps(name)}: {shown(value)}" for name, value in report.items()) + "\n}\n"
+
+
+def has_run(cell: Cell, platform_name: str) -> bool:
+    """Whether one of the cell's reports shows that its code, as it is now, passed on the hardware."""
+    if cell.reports is None or cell.source is None:
+        return False
+    reports = (_read(path, path.stat().st_mtime_ns) for path in sorted(cell.reports.glob("*.json")))
+    real = [one for one in reports if one.get("emulated") is False and one.get("platform") == platform_name]
+    return any(_entry(cell) in one["ran"] for one in real)
+
+
+@cache
+def _read(path: Path, _: int) -> dict[str, Any]:
+    with suppress(OSError, ValueError):
+        report = json.loads(path.read_text())
+        if isinstance(report, dict) and report.get("format") == FORMAT and isinstance(report.get("ran"), list):
+            return report
+    return {}
+
+
+def _entry(cell: Cell) -> dict[str, Any]:
+    return {"fusion": cell.flag, "variant": cell.variant, "kernel": cell.kernel, "source": cell.source and cell.source()}
+
+
+def _ran(subject: "Subject", cell: Cell, results: Sequence[Result]) -> bool:
+    """Its check passed on the kernel that it names, and no other check of that kernel failed."""
+    own = next((one for one in results if one.name == f"cell/{cell.flag}/{cell.variant}"), None)
+    if own is None or own.status != "passed":
+        return False
+    if cell.kernel in {kernel.name for kernel in subject.kernels} and cell.kernel not in own.details["kernels"]:
+        return False
+    return not any(one.status == "failed" and cell.kernel in one.name.split("/") for one in results)
+
+
+def _commit() -> str | None:
+    """Of the checkout that this runs from, or else the one that it was installed from."""
+
+    def git(*words: str) -> str:
+        command = ["git", "-C", str(Path(fuseplane.__file__).parent), *words]
+        return subprocess.run(command, capture_output=True, text=True, check=True, timeout=30).stdout.strip()
+
+    with suppress(OSError, subprocess.SubprocessError):
+        git("ls-files", "--error-unmatch", "__init__.py")
+        is_edited = git("status", "--porcelain", "--untracked-files=no")
+        return git("rev-parse", "HEAD") + " with changes" * bool(is_edited)
+    with suppress(PackageNotFoundError, KeyError, ValueError):
+        return json.loads(distribution("fuseplane").read_text("direct_url.json") or "{}")["vcs_info"]["commit_id"]
+    return None

@@ -1,0 +1,232 @@
+"""One site, run alone on generated inputs: by a kernel on its device, or by the reference."""
+
+import operator
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from fuseplane import ops
+from fuseplane.backend import (
+    LOGIT_ROWS,
+    TOKENS,
+    AttentionBackend,
+    AttentionLayer,
+    Constant,
+    HeadWeight,
+    InputScale,
+    LinearKernel,
+    LinearWeight,
+    Parameter,
+    Runtime,
+    TensorSpec,
+)
+from fuseplane.compiler.graph import output_specs
+from fuseplane.loading.sources import RandomSource
+from fuseplane.loading.weights import Weight, load_weights
+from fuseplane.reference.attention import REFERENCE_ATTENTION
+from fuseplane.reference.emulation import emulated_linear
+from fuseplane.testing import steps
+from fuseplane.testing.compare import INNER_ROUNDING, ROUNDING, has_same_bits
+from fuseplane.testing.outcome import Failed
+from fuseplane.testing.pages import Pages, scattered
+from fuseplane.testing.search import Found
+from fuseplane.testing.steps import Spans, StepWriter, Token
+from fuseplane.testing.subject import Subject
+from fuseplane.testing.trials import Rows
+
+_OBJECTS = ("cache", "group", "sampling")
+
+
+class Rig:
+    def __init__(
+        self,
+        subject: Subject,
+        found: Found,
+        runtime: Runtime,
+        run: Callable[..., Any],
+        attention: AttentionBackend | None = None,
+        linear: Callable[[LinearKernel], LinearKernel] = lambda kernel: kernel,
+    ) -> None:
+        """`attention` and `linear` replace those that the plan chose."""
+        self._subject, self._found, self._runtime, self._run, self._linear = subject, found, runtime, run, linear
+        self._seed, self._device, plan = subject.settings.seed, runtime.device.torch_device, found.plan
+        self._weights: dict[Weight, Any] = {}
+        self._writer = StepWriter(plan.cache.block_size, self._device, _vocab_size(found), found.variation.num_ranks)
+        self._layer = next((arg for arg in found.site.args.values() if isinstance(arg, AttentionLayer)), None)
+        has_receipt = any(spec == TensorSpec(TOKENS, (0,), plan.cache.dtype) for spec in found.site.outputs)
+        self._writes = self._layer is not None and has_receipt and "written" not in found.site.args
+        self.pages: Pages | None = None
+        if self._layer:
+            cache = (attention or plan.selector.attention.chosen).load(plan.cache, runtime)
+            self.pages = Pages(cache, self._writer, self._seed)
+
+    @classmethod
+    def of_reference(cls, subject: Subject, found: Found, runtime: Runtime) -> "Rig":
+        """It runs on the host, unless it has collectives, which reach only the device."""
+        device = runtime.device if found.is_collective else replace(runtime.device, torch_device="cpu")
+        return cls(subject, found, Runtime(device), found.op.reference, REFERENCE_ATTENTION, emulated_linear)
+
+    def run(self, spans: Spans, checks_neighbours: bool = False) -> list[Rows]:
+        """The op's results. If it writes the cache, then also what attention finds there."""
+        args = self.stage(spans)
+        before = {name: arg.to("cpu", copy=True) for name, arg in args.items() if isinstance(arg, Tensor)}
+        results = self._run(**args)
+        results = tuple(results) if isinstance(results, tuple | list) else (results,)
+        if strays := [one for one in results if not isinstance(one, Tensor)]:
+            raise Failed(f"it gives a {type(strays[0]).__name__} where a tensor is due")
+        specs = self._found.site.outputs + (self._found.site.outputs[-1],) * len(results)
+        found = [
+            Rows(one.to("cpu", copy=True), self._tokens(spec, spans)) for one, spec in zip(results, specs, strict=False)
+        ]
+        for name, arg in before.items():
+            if not has_same_bits(args[name].cpu(), arg):
+                raise Failed(f"it changes its argument {name}")
+        if self._writes and self.pages and self._layer:
+            # What a token finds there also depends on where its chunk began, for the rest was written without the op.
+            tokens = [(*token, span.first) for span in spans for token in steps.tokens_of((span,))]
+            found.append(Rows(self.pages.attend(self._layer, spans), tokens))
+            if checks_neighbours:
+                self.pages.assert_free_blocks_zero()
+        return found
+
+    def stage(self, spans: Spans) -> dict[str, Any]:
+        """Make the step current, and give the op's arguments."""
+        if self.pages:
+            self.pages.prepare(spans, with_step=not self._writes, free_value=0 if self._writes else torch.nan)
+        else:
+            self._writer.write(spans, scattered(spans, self._found.case.block_size, self._seed))
+        if group := self._subject.group:
+            group.num_tokens = self._writer.step.num_tokens
+        args = {}
+        for name, arg in self._found.node.kwargs.items():
+            if not isinstance(arg, fx.Node):
+                args[name] = self.constant(arg)
+            elif arg.target in _OBJECTS:
+                cache = self.pages and self.pages.cache
+                args[name] = {"cache": cache, "group": group, "sampling": self._writer.step.sampling}[str(arg.target)]
+            else:
+                value = self._activation(name, arg, spans)
+                is_dense = name == "scales" or _source(arg)[0].target is ops.route
+                args[name] = value.to(self._device) if is_dense else steps.guarded(value, self._device)
+        return args
+
+    def constant(self, arg: Any) -> Any:
+        if not isinstance(arg, Weight):
+            return arg
+        if arg not in self._weights:
+            needed: list[Weight] = [arg.weight, arg] if isinstance(arg, InputScale) else [arg]
+            is_own = any(needed[0] == one for one in self._found.site.args.values())
+            selector = self._found.plan.selector
+
+            def kernel(weight: LinearWeight) -> LinearKernel:
+                return (self._linear if is_own else emulated_linear)(selector.linear(weight).chosen)
+
+            self._weights = load_weights(needed, RandomSource(), kernel, self._runtime) | self._weights
+        return self._weights[arg] * arg.factor if isinstance(arg, InputScale) else self._weights[arg]
+
+    def _tokens(self, spec: TensorSpec, spans: Spans) -> list[Token]:
+        if spec.rows == LOGIT_ROWS:
+            return steps.scored_tokens(spans)
+        tokens, group = steps.tokens_of(spans), self._subject.group
+        if spec.rows == TOKENS or group is None:
+            return tokens
+        size = -(-len(tokens) // group.size)
+        return [*tokens, *[(-1, 0)] * group.size][group.rank * size :][:size]
+
+    def _activation(self, name: str, node: fx.Node, spans: Spans) -> Tensor:
+        """On the host. Plain numbers are generated. Codes and choices are worked out from generated numbers."""
+        spec, args = node.meta["spec"], self._found.site.args
+        tokens, (source, index) = self._tokens(spec, spans), _source(node)
+        if node.op == "placeholder":
+            return getattr(self._writer.step, str(node.target))[: len(tokens)].to("cpu", copy=True)
+        if name in ("codes", "scales") and "codes" in args and (scheme := args.get("scheme")):
+            width = args["codes"].width * (2 if scheme.element == "nvfp4" else 1)
+            x = self._numbers("codes", tokens, width)
+            return ops.quantize(x, scheme, self._on_host(args.get("scale")))[name == "scales"]
+        is_derived = any(one.dtype not in ROUNDING for one in output_specs(source))
+        if is_derived and isinstance(source.target, ops.Op) and not {"cache", "group"}.intersection(source.kwargs):
+            given = {inner: self._on_host(arg) for inner, arg in source.kwargs.items()}
+            for inner, arg in given.items():
+                if isinstance(arg, fx.Node):
+                    given[inner] = self._activation(f"{inner} of {source.name}", arg, spans)
+            results = source.target.reference(**given)
+            return results[index] if isinstance(results, tuple) else results
+        return self._numbers(name, tokens, spec.width).reshape(len(tokens), *spec.row_shape).to(spec.dtype)
+
+    def _numbers(self, name: str, tokens: list[Token], width: int) -> Tensor:
+        site, group = self._found.site, self._subject.group
+        # Rows of zeros would make every choice a tie, and huge ones would make attention magnify rounding.
+        chooses = any(not spec.dtype.is_floating_point and spec.dtype.itemsize > 1 for spec in site.outputs)
+        is_plain = chooses or name.startswith("logits") or (self._layer is not None and not self._writes)
+        largest = None if is_plain else 1 if self._layer else 8
+        name += f" {group.rank}" if group and name != "residual" else ""
+        rows = steps.random_rows(self._seed, name, tokens, width, largest)
+        first = next((arg for arg in site.args.values() if isinstance(arg, LinearWeight)), None)
+        if first and name.split()[0] in ("x", "codes"):
+            rows[:, first.in_features :] = 0  # padding
+        return rows
+
+    def _on_host(self, arg: Any) -> Any:
+        value = self.constant(arg)
+        return value.cpu() if isinstance(value, Tensor) else value
+
+
+def _source(node: fx.Node) -> tuple[fx.Node, Any]:
+    return (node.all_input_nodes[0], node.args[1]) if node.target is operator.getitem else (node, 0)
+
+
+def _vocab_size(found: Found) -> int:
+    return found.plan.graph.output_node().all_input_nodes[0].meta["spec"].width
+
+
+def rounding_step(found: Found) -> float:
+    """The coarsest that a right kernel may meet at this site."""
+    plan, args = found.plan, found.site.args
+    step = ROUNDING[plan.cache.dtype]
+    if "cache" in args and plan.cache.fp8:
+        step = INNER_ROUNDING["fp8"]
+    for weight in args.values():
+        if isinstance(weight, LinearWeight):
+            step = max(step, weight_step(weight, plan.selector.linear(weight).chosen))
+    return step * (2 if found.op is ops.experts else 1)
+
+
+def weight_step(weight: LinearWeight, kernel: LinearKernel) -> float:
+    if weight.num_experts and (scheme := kernel.consumes(weight)):
+        return INNER_ROUNDING[scheme.element]
+    # Beside integer weights, a kernel may round 16-bit activations to 8 bits.
+    may_round = weight.scheme and "int" in weight.scheme.element and weight.dtype.itemsize == 2
+    return INNER_ROUNDING["int8"] if may_round and not kernel.consumes(weight) else ROUNDING[weight.dtype]
+
+
+def describe(found: Found) -> str:
+    args = ", ".join(f"{name}={_brief(arg)}" for name, arg in found.site.args.items() if name not in _OBJECTS)
+    cache = f" on the cache of {found.site.attention_backend}" if "cache" in found.site.args else ""
+    ranks = " on 2 ranks" if found.variation.num_ranks > 1 else ""
+    return f"{found.op.name}({args})\nin {found.case}{cache}{ranks}"
+
+
+def _brief(arg: Any) -> str:
+    match arg:
+        case TensorSpec():
+            return f"{_type(arg)}[{', '.join(map(str, (arg.rows, *arg.row_shape)))}]"
+        case Parameter():
+            return f"{_type(arg)}{list(arg.shape)}"
+        case LinearWeight():
+            return describe_weight(arg)
+        case HeadWeight() | InputScale() | Constant():
+            return type(arg).__name__
+    return repr(arg)
+
+
+def describe_weight(weight: LinearWeight) -> str:
+    shape = [*[weight.num_experts] * bool(weight.num_experts), "+".join(map(str, weight.widths)), weight.in_features]
+    scheme = f" as {weight.scheme}" if weight.scheme else ""
+    return f"{_type(weight)}[{', '.join(map(str, shape))}]{scheme}{' with a bias' * weight.has_bias}"
+
+
+def _type(described: Any) -> str:
+    return str(described.dtype).removeprefix("torch.")

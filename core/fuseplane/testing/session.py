@@ -1,0 +1,195 @@
+"""Running checks in worker processes, and outliving them."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from contextlib import suppress
+from dataclasses import replace
+from multiprocessing.connection import Connection, wait
+from pathlib import Path
+from queue import Empty, LifoQueue
+from tempfile import TemporaryDirectory
+from typing import Any, Self
+
+from fuseplane.testing import worker
+from fuseplane.testing.outcome import Result
+from fuseplane.testing.settings import CheckSettings
+from fuseplane.testing.subject import Subject
+from fuseplane.testing.suite import all_checks, choose
+from fuseplane.testing.trials import smallest
+
+_MOST_JOBS = 8
+
+
+class Process:
+    def __init__(self, settings: CheckSettings, rank: int | None, num_threads: int | None) -> None:
+        self._folder = TemporaryDirectory(prefix="fuseplane-check-")  # so that even a killed one leaves no file
+        self._log = Path(self._folder.name, "log")
+        ours, theirs = socket.socketpair()
+        environment = {"FUSEPLANE_LOGGING_LEVEL": "ERROR", **os.environ}
+        environment["PYTHONPATH"] = os.pathsep.join(str(Path(entry).absolute()) for entry in sys.path)
+        with theirs, self._log.open("wb") as log:
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-m", worker.__name__, str(theirs.fileno()), self._folder.name],
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                pass_fds=[theirs.fileno()],
+                env=environment,
+                start_new_session=True,
+            )
+        self.connection = Connection(ours.detach())
+        self.send((settings, rank, num_threads))
+
+    def send(self, message: Any) -> None:
+        with suppress(OSError):  # its death shows when it is next read
+            self.connection.send(message)
+
+    def ending(self) -> str:
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(5)
+        status = self._process.returncode or 0
+        how = f"was killed by {signal.Signals(-status).name}" if status < 0 else f"exited with status {status}"
+        lines = self._log.read_text(errors="replace").strip().splitlines()
+        current = next((index for index, line in enumerate(lines) if line.startswith("Current thread")), None)
+        shown = lines[current + 1 : current + 4] if current is not None else lines[-3:]
+        return "\n".join([f"the process {how}", *shown])
+
+    def kill(self) -> None:
+        if self._process.returncode is None:
+            with suppress(ProcessLookupError):
+                os.killpg(self._process.pid, signal.SIGKILL)  # with any compiler that it has started
+        self._process.wait()
+
+    def close(self) -> None:
+        self.kill()
+        self.connection.close()
+        self._folder.cleanup()
+
+
+class Session:
+    """The chosen checks of one platform. No process starts until one is run."""
+
+    def __init__(self, settings: CheckSettings) -> None:
+        self.subject = Subject(settings)
+        if self.subject.is_emulated:
+            with self.subject.runtime():  # raises if there is no emulator
+                pass
+        self.settings = settings.model_copy(update={"platform": self.subject.device.platform})
+        self.names = choose(list(all_checks(self.subject)), settings)
+        self.versions: dict[str, str] = {}
+        self._idle: LifoQueue[Process] = LifoQueue()
+        self._living: set[Process] = set()
+        self._num_threads: int | None = None
+        self._is_closed = False
+
+    def run_all(self) -> Iterator[Result]:
+        """Each result as it comes. Timings come last, and run alone."""
+        begin, cores = time.monotonic(), _num_cores()
+        usual = self.subject.effort(cores, cores // 2, 1)
+        jobs = self.settings.jobs or max(1, min(usual, _MOST_JOBS))
+        self._num_threads = max(1, cores // jobs) if jobs > 1 else None
+        timings = [name for name in self.names if name.startswith("timing/")]
+        # A level may compile for a minute, so those start first.
+        others = [name for name in self.names if name not in timings]
+        others.sort(key=lambda name: jobs > 1 and not name.startswith("level/"))
+        pool = ThreadPoolExecutor(jobs)
+        try:
+            yield from (done.result() for done in as_completed([pool.submit(self.run, name) for name in others]))
+        except BaseException:
+            self._is_closed = True
+            for process in list(self._living):
+                process.kill()
+            raise
+        finally:
+            pool.shutdown(cancel_futures=True)
+        if timings and jobs > 1:
+            self._num_threads = None
+            self._end(*self._living)
+        for name in timings:
+            is_late = time.monotonic() - begin > self.settings.time_limit
+            yield Result(name, "skipped", "the time is up; raise --time-limit") if is_late else self.run(name)
+
+    def run(self, name: str) -> Result:
+        begin, process = time.monotonic(), self._take()
+        result = self._ask(name, [process])
+        # After a failure, nothing in that process or on its device can be trusted.
+        if result and (result.status == "failed" or name.startswith("timing/decode")):
+            self._end(process)
+        else:
+            self._idle.put(process)
+        if result is None:
+            pair = [self._start(rank) for rank in range(2)]
+            result = self._ask(name, pair)
+            self._end(*pair)
+        assert result is not None
+        if result.status == "failed":
+            line = self.settings.line(self.subject.device.platform, name)
+            result = replace(result, message=f"{result.message}\nrepeat it with: {line}")
+        return replace(result, seconds=round(time.monotonic() - begin, 2))
+
+    def close(self) -> None:
+        self._end(*self._living)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _ask(self, name: str, processes: Sequence[Process]) -> Result | None:
+        """The first rank's result, or the first failure. None if the check needs two ranks."""
+        waiting, results, tried = {one.connection: one for one in processes}, [], ""
+        if len(processes) == 1:
+            processes[0].send(name)
+        while waiting:
+            ready: list[Any] = wait(list(waiting), self.settings.timeout)
+            if not ready:
+                return Result(name, "failed", f"it made no progress for {self.settings.timeout:g} s (timeout){tried}")
+            try:
+                kind, *rest = ready[0].recv()
+            except (EOFError, OSError):
+                return Result(name, "failed", waiting[ready[0]].ending() + tried)
+            if kind == worker.PAIR:
+                return None
+            if kind == worker.TRYING:
+                tried = f"\n{smallest(rest[0])}"
+            elif kind == worker.PORT:
+                for process in processes:
+                    process.send(rest[0])
+                    process.send(name)
+            else:
+                self.versions |= rest[1]
+                if rest[0].status != "passed":
+                    return rest[0]
+                results.append(rest[0])
+                del waiting[ready[0]]
+        return results[0]
+
+    def _take(self) -> Process:
+        with suppress(Empty):
+            while (process := self._idle.get_nowait()) not in self._living:
+                pass
+            return process
+        return self._start(None)
+
+    def _start(self, rank: int | None) -> Process:
+        if self._is_closed:
+            raise KeyboardInterrupt
+        process = Process(self.settings, rank, self._num_threads if rank is None else max(1, _num_cores() // 2))
+        self._living.add(process)
+        return process
+
+    def _end(self, *processes: Process) -> None:
+        for process in processes:
+            self._living.discard(process)
+            process.close()
+
+
+def _num_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

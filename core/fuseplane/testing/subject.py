@@ -1,0 +1,174 @@
+"""The platform under test: what it declares, and its plans for the generated models."""
+
+import json
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from copy import copy
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from tempfile import mkdtemp
+from typing import Any, TypeVar
+
+import torch
+
+from fuseplane.backend import AttentionBackend, Cell, Device, Group, Kernel, LinearKernel, Placement, Runtime
+from fuseplane.compiler.plan import Plan, make_plan
+from fuseplane.config import EngineSettings
+from fuseplane.errors import CheckpointError, SettingsError
+from fuseplane.loading.description import describe_model
+from fuseplane.plugins import Plugins
+from fuseplane.reference.emulation import host_device, make_runtime
+from fuseplane.testing.cases import CASES, DTYPES, FAMILIES, FEW, MAX_SEQS, MAX_TOKENS, Case
+from fuseplane.testing.settings import CheckSettings
+
+T = TypeVar("T")
+_FIRST = 1 << 30  # a priority
+
+
+@dataclass(frozen=True)
+class Variation:
+    """How a case is planned. Nothing compiles and nothing is recorded, so each op runs a kernel if it has one."""
+
+    flags: tuple[str, ...] = ()
+    num_ranks: int = 1
+    favourite: str | None = None  # an attention backend or a linear kernel, put before all others
+    cell: tuple[str, str] | None = None  # its flag has no other
+    assumes_libraries: bool = False
+
+
+class Subject:
+    def __init__(self, settings: CheckSettings, scratch: Path | None = None) -> None:
+        """Generated models go in `scratch`. Without one, it can list its checks but not run them."""
+        self.settings, self._scratch = settings, scratch
+        self.plugins = Plugins()
+        self.device = self.plugins.choose_device(
+            settings.platform, settings.additional_config, settings.without, bool(settings.emulate)
+        )
+        self.is_emulated = bool(settings.emulate)
+        self.kernels: list[Kernel] = self.plugins.collect("fuseplane_kernels", self.device)
+        self.linear_kernels: list[LinearKernel] = self.plugins.collect("fuseplane_linear_kernels", self.device)
+        self.backends: list[AttentionBackend] = self.plugins.collect("fuseplane_attention_backends", self.device)
+        self.cells: list[Cell] = self.plugins.collect("fuseplane_fusion_support", self.device)
+        self.flags = tuple(dict.fromkeys(cell.flag for cell in self.cells))
+        for folder in settings.model:
+            if not Path(folder, "config.json").is_file():
+                raise SettingsError(f"model={folder} has no config.json; give the folder of a small model")
+        own = [Case(folder, dtype=dtype) for folder in settings.model for dtype in DTYPES]
+        self.cases, self.few_cases = (*own, *CASES), (*own, *FEW)
+        self.trying: Callable[[str], None] = lambda _: None  # told of each input before it runs, in case of a crash
+        self.group: Group | None = None  # where this process is one of two ranks
+        self._plans: dict[tuple[Case, Variation], Plan | None] = {}
+        self._folders: dict[Case, Path] = {}
+
+    def effort(self, emulated: T, on_device: T, on_host: T) -> T:
+        """An emulator is slow, and a device may compile each new shape."""
+        return emulated if self.is_emulated else on_host if self.device.uses_host_memory else on_device
+
+    @cached_property
+    def missing_libraries(self) -> frozenset[str]:
+        typical = next(self.plugins.devices(self.device.platform), self.device)
+        return typical.libraries.union(name.lower() for name in self.settings.without) - self.device.libraries
+
+    def with_libraries(self, hook: str) -> list[Any]:
+        """What a hook would give if no library were missing, or nothing if none is."""
+        device = replace(self.device, libraries=self.device.libraries | self.missing_libraries)
+        return self.plugins.collect(hook, device) if self.missing_libraries else []
+
+    @cached_property
+    def num_devices(self) -> float:
+        if self.is_emulated or self.device.uses_host_memory:
+            return float("inf")
+        return torch.get_device_module(self.device.torch_device).device_count()
+
+    @cached_property
+    def running_device(self) -> Device:
+        return host_device(self.device, self.plugins) if self.is_emulated else self.device
+
+    @contextmanager
+    def runtime(self, placement: Placement | None = None) -> Iterator[Runtime]:
+        """A new one, which is active."""
+        if placement is None and self.group:
+            placement = pair_placement(self.group.rank)
+        device = replace(self.running_device, placement=placement or Placement())
+        runtime = make_runtime(device, self.plugins, self.settings.emulate or False)
+        try:
+            with runtime.active():
+                yield runtime
+        finally:
+            runtime.close()
+
+    def engine_settings(self, case: Case) -> dict[str, Any]:
+        return {
+            "model": self._folder(case),
+            "platform": self.device.platform,
+            "emulate": self.settings.emulate or False,
+            "without": self.settings.without,
+            "additional_config": self.settings.additional_config,
+            "dtype": case.dtype,
+            "block_size": case.block_size,
+            "kv_cache_dtype": "fp8" if case.fp8_cache else "auto",
+            "load_format": "dummy",
+            "skip_tokenizer_init": True,
+            "max_num_seqs": MAX_SEQS,
+            "max_num_batched_tokens": MAX_TOKENS,
+            "disable_log_stats": True,
+        }
+
+    def plan(self, case: Case, variation: Variation) -> Plan | None:
+        """None where the case cannot be had: its sizes do not divide, or the platform refuses one of its settings."""
+        if (case, variation) not in self._plans:
+            device, plugins = self.device, _varied(self.plugins, variation)
+            if variation.assumes_libraries:
+                device = replace(device, libraries=device.libraries | self.missing_libraries)
+            if self.group and variation.num_ranks > 1:
+                device = replace(device, placement=pair_placement(self.group.rank))
+            settings = EngineSettings(
+                **self.engine_settings(case), **fusing(variation.flags), tensor_parallel_size=variation.num_ranks
+            )
+            try:
+                self._plans[case, variation] = make_plan(describe_model(settings), settings, plugins, device)
+            except (SettingsError, CheckpointError):
+                if case.family not in FAMILIES and variation == Variation():
+                    raise
+                self._plans[case, variation] = None
+        return self._plans[case, variation]
+
+    def write_model(self, config: Mapping[str, Any]) -> Path:
+        assert self._scratch is not None
+        folder = Path(mkdtemp(dir=self._scratch))
+        (folder / "config.json").write_text(json.dumps(config))
+        return folder
+
+    def _folder(self, case: Case) -> Path:
+        if case not in self._folders:
+            is_generated = case.family in FAMILIES
+            self._folders[case] = self.write_model(case.config(self.settings.seed)) if is_generated else Path(case.family)
+        return self._folders[case]
+
+
+def pair_placement(rank: int) -> Placement:
+    return Placement(rank, 2, rank, 2)
+
+
+def fusing(flags: tuple[str, ...], **compilation: Any) -> dict[str, Any]:
+    """The settings for -O0 with these fusions."""
+    passes: dict[str, Any] = dict.fromkeys(flags, True)
+    if "enable_sp" in flags or "fuse_gemm_comms" in flags:
+        passes["sp_min_token_num"] = 1
+    return {"optimization_level": 0, "compilation_config": {"custom_ops": ["all"], "pass_config": passes} | compilation}
+
+
+def _varied(plugins: Plugins, variation: Variation) -> Plugins:
+    def collect(hook: str, *args: Any) -> list[Any]:
+        found = plugins.collect(hook, *args)
+        if hook in ("fuseplane_attention_backends", "fuseplane_linear_kernels"):
+            return [replace(one, priority=_FIRST) if one.name == variation.favourite else one for one in found]
+        if hook == "fuseplane_fusion_support" and variation.cell:
+            flag, variant = variation.cell
+            return [cell for cell in found if cell.flag != flag or cell.variant == variant]
+        return found
+
+    varied = copy(plugins)
+    varied.collect = collect  # type: ignore[method-assign, assignment]
+    return varied

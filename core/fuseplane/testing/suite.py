@@ -1,0 +1,109 @@
+"""The checks that follow from what a platform declares, and choosing among them."""
+
+import random
+from collections.abc import Iterator, Sequence
+from fnmatch import fnmatchcase
+from functools import partial
+from itertools import chain, zip_longest
+from pathlib import Path
+from typing import Any
+
+from fuseplane.backend import CUDAGraphMode
+from fuseplane.errors import SettingsError, suggest
+from fuseplane.testing import engines, linear, timing
+from fuseplane.testing.attention import ASPECTS, check_attention
+from fuseplane.testing.cases import FAMILIES, Case
+from fuseplane.testing.cells import check_cell
+from fuseplane.testing.kernels import check_kernel
+from fuseplane.testing.outcome import Check
+from fuseplane.testing.ranks import check_group
+from fuseplane.testing.settings import CheckSettings
+from fuseplane.testing.subject import Subject
+
+_MODELS = (
+    *(Case(family) for family in FAMILIES),
+    *(Case("Llama", scheme) for scheme in ("fp8_static", "fp8_token", "fp8_group", "int8_token", "int4", "nvfp4")),
+    Case("DeepseekV3", "fp8_group"),
+    Case("GptOss", "mxfp4"),
+)
+
+
+def all_checks(subject: Subject) -> dict[str, Check]:
+    checks: dict[str, Check] = {}
+    for stem, function, *args in _declared(subject):
+        # Two declarations may share a name.
+        name = next(one for one in (stem, *(f"{stem}/{count}" for count in range(2, 999))) if one not in checks)
+        checks[name] = Check(name, partial(function, subject, *args))
+    return checks
+
+
+def _declared(subject: Subject) -> Iterator[tuple[Any, ...]]:
+    schemes = {
+        one.name: [name for name in linear.SCHEMES if _may_accept(one, name)] for one in subject.linear_kernels
+    }
+    for kernel in subject.kernels:
+        yield f"kernel/{kernel.name}/{kernel.op}", check_kernel, kernel
+    for packer in subject.linear_kernels:
+        for name in schemes[packer.name]:
+            yield f"linear/{packer.name}/{name}", linear.check_linear, packer, [name]
+        if not schemes[packer.name]:
+            yield f"linear/{packer.name}", linear.check_linear, packer, list(linear.SCHEMES)
+    for backend in subject.backends:
+        yield from ((f"attention/{backend.name}/{aspect}", check_attention, backend, aspect) for aspect in ASPECTS)
+
+    for kernel in filter(lambda one: one.is_invariant, subject.kernels):
+        yield f"invariance/{kernel.name}/{kernel.op}", check_kernel, kernel, True
+    for packer in filter(lambda one: one.is_invariant, subject.linear_kernels):
+        yield f"invariance/{packer.name}/weights", linear.check_linear, packer, list(linear.SCHEMES), True
+    for backend in filter(lambda one: one.is_invariant, subject.backends):
+        yield f"invariance/{backend.name}/cache", check_attention, backend, "invariance"
+
+    yield from ((f"cell/{cell.flag}/{cell.variant}", check_cell, cell) for cell in subject.cells)
+    if subject.plugins.first("fuseplane_capture", subject.device):
+        modes = (mode.value for mode in CUDAGraphMode if mode != CUDAGraphMode.NONE)
+        yield from ((f"capture/{mode}", engines.check_capture, mode) for mode in modes)
+    yield "collectives/group", check_group
+    yield from ((f"collectives/{one}", engines.check_two_ranks, Case(one)) for one in ("Llama", "DeepseekV3"))
+    yield from ((f"level/{level}", engines.check_level, level) for level in range(4))
+    for case in (*_MODELS, *map(Case, subject.settings.model)):
+        yield f"model/{Path(case.family).name}/{case.scheme}", engines.check_model, case
+    yield "engine/prompt_logprobs", engines.check_prompt_logprobs
+    yield from ((f"engine/preemption/{mode}", engines.check_preemption, mode) for mode in ("recompute", "swap"))
+
+    if subject.settings.timing or (subject.settings.timing is None and not subject.device.uses_host_memory):
+        yield from ((f"timing/decode/{shape}", timing.time_decode, shape) for shape in timing.SHAPES)
+        for backend in subject.backends:
+            yield f"timing/attention/{backend.name}", timing.time_attention, backend
+        for packer in subject.linear_kernels:
+            yield f"timing/linear/{packer.name}", timing.time_linear, packer
+        yield from ((f"timing/kernel/{one.name}/{one.op}", timing.time_kernel, one) for one in subject.kernels)
+
+
+def _may_accept(kernel: Any, scheme: str) -> bool:
+    try:
+        return None in linear.weights_for(kernel, scheme).values()
+    except Exception:  # the check will meet it too, and report it
+        return True
+
+
+def choose(names: Sequence[str], settings: CheckSettings) -> list[str]:
+    """In their own order."""
+    for pattern in settings.only:
+        if not any(_matches(name, pattern) for name in names):
+            remedy = suggest(pattern, names, "see `fuseplane check --list`")
+            raise SettingsError(f"only names {pattern}, which is no check of this platform; {remedy}")
+    chosen = [name for name in names if not settings.only or any(_matches(name, one) for one in settings.only)]
+    chosen = [name for name in chosen if not any(_matches(name, one) for one in settings.skip)]
+    if not chosen:
+        raise SettingsError("skip leaves no check to run; narrow it")
+    if settings.sample is None:
+        return chosen
+    kinds: dict[str, list[str]] = {name.split("/")[0]: [] for name in chosen}
+    for name in random.Random(settings.seed).sample(chosen, len(chosen)):
+        kinds[name.split("/")[0]].append(name)
+    in_turn = list(filter(None, chain.from_iterable(zip_longest(*kinds.values()))))
+    return [name for name in chosen if name in in_turn[: settings.sample]]
+
+
+def _matches(name: str, pattern: str) -> bool:
+    return fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern.rstrip('/')}/*")

@@ -1,0 +1,106 @@
+"""The process in which checks run, so that a crash or a ruined device costs one check and not the rest."""
+
+import faulthandler
+import gc
+import os
+import socket
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import NoReturn
+
+import torch
+
+from fuseplane.backend import Communicator
+from fuseplane.distributed.group import LOOPBACK, TorchGroup
+from fuseplane.errors import brief
+from fuseplane.testing.outcome import Check, Failed, Result, Skipped, Unreached
+from fuseplane.testing.ranks import NeedsTwoRanks
+from fuseplane.testing.subject import Subject, pair_placement
+from fuseplane.testing.suite import all_checks
+from fuseplane.testing.trials import smallest
+
+# The first item of each message to the parent.
+TRYING, DONE, PAIR, PORT = "trying", "done", "pair", "port"
+
+
+def run_check(check: Check, last_input: Callable[[], str] = str) -> Result:
+    begin = time.monotonic()
+    try:
+        result = Result(check.name, "passed", details=check.run())
+    except NeedsTwoRanks:
+        raise
+    except (Skipped, Unreached) as error:
+        result = Result(check.name, "skipped" if isinstance(error, Skipped) else "unreached", str(error))
+    except Failed as error:
+        result = Result(check.name, "failed", f"{error}{_place(error.__cause__)}")
+    except Exception as error:
+        where = f"\n{smallest(last_input())}" if last_input() else ""
+        result = Result(check.name, "failed", f"it raised {type(error).__name__}: {brief(error)}{where}{_place(error)}")
+    return replace(result, seconds=round(time.monotonic() - begin, 2))
+
+
+def _place(error: BaseException | None) -> str:
+    frames = traceback.extract_tb(error.__traceback__)[-3:] if error else []
+    return "".join(f"\nraised from {Path(*Path(one.filename).parts[-3:])}:{one.lineno}" for one in reversed(frames))
+
+
+def _versions() -> dict[str, str]:
+    """Of each package that the checks have loaded."""
+    outside = (name for name in list(sys.modules) if name.isidentifier() and name not in sys.stdlib_module_names)
+    found = {name: getattr(sys.modules[name], "__dict__", {}).get("__version__") for name in outside if name[0] != "_"}
+    return {name: str(version) for name, version in found.items() if isinstance(version, str)}
+
+
+def _join(subject: Subject, rank: int, connection: Connection) -> None:
+    listener = None if rank else socket.create_server((LOOPBACK, 0))
+    if listener:
+        connection.send((PORT, listener.getsockname()[1]))
+    named = None if subject.is_emulated else subject.plugins.first("fuseplane_communicator", subject.device)
+    address, placement = (LOOPBACK, connection.recv()), pair_placement(rank)
+    with subject.runtime(placement):
+        subject.group = TorchGroup(placement, (named or Communicator()).backend, address, listener)
+
+
+def _follow_parent(parent: int) -> NoReturn:
+    while os.getppid() == parent:
+        time.sleep(0.5)
+    os._exit(1)
+
+
+def serve(connection: Connection, scratch: Path) -> None:
+    faulthandler.enable()
+    threading.Thread(target=_follow_parent, args=[os.getppid()], daemon=True).start()
+    settings, rank, num_threads = connection.recv()
+    subject, tried = Subject(settings, scratch), [""]
+    checks = all_checks(subject)
+    gc.freeze()  # closing an engine collects garbage, which would walk all of PyTorch each time
+
+    def trying(description: str) -> None:
+        tried[0] = description
+        connection.send((TRYING, description))
+
+    subject.trying = trying
+    if num_threads:
+        torch.set_num_threads(num_threads)
+    if rank is not None:
+        _join(subject, rank, connection)
+    while True:
+        name, tried[0] = connection.recv(), ""
+        try:
+            connection.send((DONE, run_check(checks[name], partial(tried.__getitem__, 0)), _versions()))
+        except NeedsTwoRanks:
+            connection.send((PAIR,))
+
+
+if __name__ == "__main__":
+    try:
+        serve(Connection(int(sys.argv[1])), Path(sys.argv[2]))
+    except (EOFError, BrokenPipeError):
+        os._exit(0)
