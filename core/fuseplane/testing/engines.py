@@ -62,7 +62,13 @@ def hold_engine(
         ran, stats = hold(subject, title, trial, tried, describe), ours.get_stats()
     if stats.num_held_blocks:
         raise Failed(f"{stats.num_held_blocks} blocks are still held after the requests have ended")
-    return {"inputs": 1, "steps": stats.num_steps, "batches": ran, "preemptions": stats.preemptions, "swaps": stats.swaps}
+    return {
+        "inputs": 1,
+        "steps": stats.num_steps,
+        "batches": ran,
+        "preemptions": stats.preemptions,
+        "swaps": stats.swaps,
+    }
 
 
 def _tolerance(case: Case) -> float:

@@ -51,7 +51,14 @@ SCHEMES: dict[str, list[WeightScheme | None]] = {
 }
 _ROUND = (((128,), 256), ((256, 128, 128), 128), ((640, 640), 1152))  # the projections' widths, and their inputs
 _ODD = (((37,), 72), ((48, 16, 16), 384))
-_KINDS = (("linear", False), ("linear", True), ("head", False), ("embedding", False), ("expert", True), ("expert", False))
+_KINDS = (
+    ("linear", False),
+    ("linear", True),
+    ("head", False),
+    ("embedding", False),
+    ("expert", True),
+    ("expert", False),
+)
 
 
 def weights_for(kernel: LinearKernel, name: str) -> dict[LinearWeight, str | None]:
@@ -97,7 +104,9 @@ def check_linear(subject: Subject, kernel: LinearKernel, names: list[str], invar
                 continue
             host = Runtime(replace(runtime.device, torch_device="cpu"))
             theirs = Product(emulated_linear(kernel), weight, parts, host, subject.settings.seed)
-            ran += hold(subject, title, partial(_compare, ours, theirs, weight_step(weight, kernel)), [(), *tried], _describe)
+            ran += hold(
+                subject, title, partial(_compare, ours, theirs, weight_step(weight, kernel)), [(), *tried], _describe
+            )
     return {"inputs": len(chosen), "steps": ran}
 
 

@@ -39,7 +39,9 @@ class Pages:
         if free_value == 0:
             self.flood(self.free, free_value)
         self.flood(used if free_value == 0 else used + self.free, torch.nan)
-        if stored := tuple(Span(seq, 0, end if with_step else first) for seq, first, end in spans if with_step or first):
+        if stored := tuple(
+            Span(seq, 0, end if with_step else first) for seq, first, end in spans if with_step or first
+        ):
             self.store(stored)
         self.plan(spans)
 

@@ -73,7 +73,12 @@ def _read(path: Path, _: int) -> dict[str, Any]:
 
 
 def _entry(cell: Cell) -> dict[str, Any]:
-    return {"fusion": cell.flag, "variant": cell.variant, "kernel": cell.kernel, "source": cell.source and cell.source()}
+    return {
+        "fusion": cell.flag,
+        "variant": cell.variant,
+        "kernel": cell.kernel,
+        "source": cell.source and cell.source(),
+    }
 
 
 def _ran(subject: "Subject", cell: Cell, results: Sequence[Result]) -> bool:

@@ -82,7 +82,9 @@ def find_sites(subject: Subject, kernel: Kernel) -> list[Found]:
     reasons: list[str | None] = []
     if found := _search(subject, [kernel], reasons, assumes_libraries=False):
         return found
-    twins = [one for one in subject.with_libraries("fuseplane_kernels") if (one.name, one.op) == (kernel.name, kernel.op)]
+    twins = [
+        one for one in subject.with_libraries("fuseplane_kernels") if (one.name, one.op) == (kernel.name, kernel.op)
+    ]
     with_libraries = bool(twins and _search(subject, twins, [], assumes_libraries=True))
     if not (reasons or with_libraries or kernel.op in CORE_OPS):
         raise Failed(f"no plan has an op called {kernel.op}; correct its name, or give a --model whose plan has it")

@@ -143,7 +143,9 @@ class Subject:
     def _folder(self, case: Case) -> Path:
         if case not in self._folders:
             is_generated = case.family in FAMILIES
-            self._folders[case] = self.write_model(case.config(self.settings.seed)) if is_generated else Path(case.family)
+            self._folders[case] = (
+                self.write_model(case.config(self.settings.seed)) if is_generated else Path(case.family)
+            )
         return self._folders[case]
 
 

@@ -38,9 +38,7 @@ def all_checks(subject: Subject) -> dict[str, Check]:
 
 
 def _declared(subject: Subject) -> Iterator[tuple[Any, ...]]:
-    schemes = {
-        one.name: [name for name in linear.SCHEMES if _may_accept(one, name)] for one in subject.linear_kernels
-    }
+    schemes = {one.name: [name for name in linear.SCHEMES if _may_accept(one, name)] for one in subject.linear_kernels}
     for kernel in subject.kernels:
         yield f"kernel/{kernel.name}/{kernel.op}", check_kernel, kernel
     for packer in subject.linear_kernels:

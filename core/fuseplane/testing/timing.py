@@ -117,7 +117,10 @@ def time_kernel(subject: Subject, kernel: Kernel) -> Details:
         run, torch_attention = kernel.load(found.site, runtime), replace(REFERENCE_ATTENTION, load=TorchCache)
         ours = Rig(subject, found, runtime, run)
         theirs = Rig(subject, found, Runtime(runtime.device), found.op.reference, torch_attention, _torch_linear)
-        sides = (lambda spans: partial(run, **ours.stage(spans)), lambda spans: partial(found.op, **theirs.stage(spans)))
+        sides = (
+            lambda spans: partial(run, **ours.stage(spans)),
+            lambda spans: partial(found.op, **theirs.stage(spans)),
+        )
         return _beside(subject, runtime, describe(found), tried or [steps.spans_of((0, first))], *sides)
 
 
