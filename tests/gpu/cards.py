@@ -13,10 +13,10 @@ from fuseplane.backend import (
     LinearWeight,
     QuantScheme,
     Runtime,
+    Sampling,
     Step,
 )
 from fuseplane.plugins import Plugins
-from fuseplane_gpu.triton_kernels import TRITON
 from support.native import Kernels, assert_rounding_apart
 
 ARCHITECTURES = ("sm80", "sm89", "sm90", "sm100", "gfx942", "gfx950")
@@ -52,13 +52,8 @@ class Card(Kernels):
         found = [one for one in found if one.serves_embeddings or spec.role != "embedding"]
         return max((one for one in found if not one.declines(spec)), key=lambda one: one.priority, default=None)
 
-    def run(self, op, **given):
-        if op is ops.qk_norm_rope_write_kv:  # no backend declares ours
-            return TRITON.module("triton_qk_norm_rope_write_kv").qk_norm_rope_write_kv(**given)
-        return super().run(op, **given)
-
     def _describe(self, name, arg):
-        if name != "value_weight":
+        if not (isinstance(arg, torch.Tensor) and arg.dim() == 3):
             return super()._describe(name, arg)
         heads, size, depth = arg.shape
         return HeadWeight(LinearWeight((name,), (heads * size,), depth, arg.dtype), heads, 0, size, transposed=False)
@@ -102,6 +97,21 @@ def step_of(spec, chunks, tables, device="cpu"):
         num_tokens=len(slots),
         num_seqs=len(chunks),
     )
+
+
+def sampling_of(rows, edits=None, device="cpu"):
+    """`rows` has each row's settings, and `edits` each row's three values by token."""
+    edits = edits or [{}] * len(rows)
+    usual = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0}
+    tensors = {name: torch.tensor([row.get(name, value) for row in rows]) for name, value in usual.items()}
+    tensors |= {
+        "top_k": tensors["top_k"].int(),
+        "keys": torch.randint(-(2**63), 2**63 - 1, (len(rows),)),
+        "edit_starts": torch.tensor([0, *map(len, edits)]).cumsum(0).int(),
+        "edit_tokens": torch.tensor([token for row in edits for token in row], dtype=torch.int32),
+        "edit_values": torch.tensor([values for row in edits for values in row.values()]).float().view(-1, 3),
+    }
+    return Sampling(**{name: tensor.to(device) for name, tensor in tensors.items()})
 
 
 def random_part(scheme, width, depth, dtype, has_bias=False):

@@ -4,10 +4,11 @@ from functools import partial
 
 import pytest
 import torch
-from gpu.cards import ARCHITECTURES, Card, layer_of, random_part, spec_of, step_of
+from gpu.cards import ARCHITECTURES, Card, layer_of, random_part, sampling_of, spec_of, step_of
 
 from fuseplane import ops
 from fuseplane.backend import LinearWeight, QuantScheme, WeightScheme
+from fuseplane_gpu.add_norm import add_rms_norm
 from fuseplane_gpu.evidence import COMPILED
 from fuseplane_gpu.triton_kernels.building import SHARED_KIB, building
 
@@ -18,6 +19,7 @@ NEWEST = {"sm90": "wgmma.mma_async", "sm100": "tcgen05.mma"}
 FP8 = ("fp8_static", "fp8_token", "fp8_group")
 WEIGHTS = {
     "int4": WeightScheme("int4", 128, scale_dtype="float16", has_zeros=True),
+    "act-order": WeightScheme("int4", 128, scale_dtype="float16", act_order=True),
     "int8": WeightScheme("int8", activations=QuantScheme("int8", "token")),
     "fp8": WeightScheme("fp8", 128, 128, activations=QuantScheme("fp8", "group", 128)),
     "fp8 rows": WeightScheme("fp8", activations=QuantScheme("fp8", "token")),
@@ -70,6 +72,7 @@ def norms(card):
     for hidden, _, _ in LLAMAS.values():
         args = {"x": empty(PREFILL, hidden), "weight": empty(hidden), "eps": 1e-5, "round_first": True}
         card.run(ops.rms_norm, **args)
+        card.run(add_rms_norm, y=args["x"], **args)
         for variant in FP8 * bool(card.device.fp8):
             card.run(ops.add_rms_norm_quant, y=args["x"], **args, **quantizing(card, variant))
     if card.device.fp8:
@@ -129,6 +132,7 @@ def latent_attention(card):
         card.run(ops.rope_concat_write_latent, num_heads=128, **inputs, **args, **rotation(64, True))
     args |= {"query": empty(DECODE, 128 * 576), "written": empty(0, 0), "value_weight": empty(128, 128, 512)}
     card.run(ops.latent_attention, **args)
+    card.run(ops.head_linear, x=empty(DECODE, 128 * 128), weight=empty(128, 512, 128))
     for variant in ["fp8_static"] if is_rocm(card) else set(narrow_variants(card)) - {"fp8_token"}:
         card.run(ops.latent_attention_quant, **args, **quantizing(card, variant))
 
@@ -151,6 +155,7 @@ def products(card):
 def experts(card):
     """GPT-OSS-20B's in decode, and an eighth of DeepSeek-V3's in prefill."""
     cases = [("mxfp4", 2880, 2880, DECODE, 4, ops.ClampedGate(1.702, 7.0)), ("fp8", 7168, 2048, PREFILL, 8, None)]
+    cases.append(("act-order", 2048, 768, DECODE, 8, None))  # and Qwen3-30B-A3B's
     for name, hidden, inner, tokens, top_k, gate in cases:
         gate_up = packed(card, WEIGHTS[name], hidden, (inner, inner), num_experts=32)
         down = packed(card, WEIGHTS[name], inner, (hidden,), num_experts=32)
@@ -161,8 +166,18 @@ def experts(card):
         card.run(ops.experts, x=empty(tokens, hidden), gate_up=gate_up, down=down, gate=gate, **choice)
 
 
+def choices(card):
+    """Llama 3's vocabulary, and GPT-OSS's and DeepSeek-V3's routing."""
+    card.run(ops.sample, logits=empty(DECODE, 128256, dtype=torch.float32), sampling=sampling_of([{}], device="meta"))
+    card.run(ops.route, logits=empty(DECODE, 32, dtype=torch.float32), routing=ops.Routing(4, normalize=True))
+    routing, logits = ops.Routing(8, "sigmoid", True, 2.5, 8, 4, 2), empty(DECODE, 256, dtype=torch.float32)
+    card.run(ops.route, logits=logits, routing=routing, bias=logits[0])
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("launch", [norms, activations, rotations, attention, latent_attention, products, experts])
+@pytest.mark.parametrize(
+    "launch", [norms, activations, rotations, attention, latent_attention, products, experts, choices]
+)
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_kernels_build_within_the_cards_limits(architecture, launch, checked):
     with building(architecture) as builds:

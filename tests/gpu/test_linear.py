@@ -139,6 +139,7 @@ def test_what_bytes_cannot_multiply_runs_weight_only(card_of, scheme):
 
 
 EXPERTS = ["dense", "int4 with a short last group", "nvfp4", "mxfp4", "fp8 static", "fp8 blocks of 64", "int8 token"]
+EXPERTS.append("int4 act-order")
 
 
 def expert_weights(card, scheme, dtype, num_experts, hidden, inner):
@@ -171,9 +172,18 @@ def test_experts_with_many_tokens_one_and_none(card_of):
     assert_rounding_apart(ours[0].expert(2, x), reference[0].expert(2, x))
 
 
-def test_act_order_experts_are_declined(card_of):
-    spec = spec_for(WEIGHT_ONLY["int4 act-order"], torch.float16, 64, (32,), num_experts=2)
-    assert "act-order" in card_of("sm90").linear_kernel("triton_experts").declines(spec)
+def test_the_sort_by_expert_is_stable_over_several_tiles(launched):
+    from fuseplane_gpu.triton_kernels.experts import group
+
+    chosen = torch.randint(1, 6, (700, 3), dtype=torch.int32)
+    groups = group(chosen, 7)
+    assert torch.equal(groups.pairs.long(), chosen.flatten().sort(stable=True).indices)
+    assert groups.starts.tolist() == [int((chosen < expert).sum()) for expert in range(8)]
+
+
+def test_head_linear(card_of, dtype):
+    args = {"x": activations(35, 3 * 24, dtype), "weight": (torch.randn(3, 40, 24) / 5).to(dtype)}
+    assert_rounding_apart(card_of("sm90").run(ops.head_linear, **args), ops.head_linear(**args))
 
 
 def test_fp8_weights_keep_their_bits_on_fnuz(card_of):

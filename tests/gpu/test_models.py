@@ -1,54 +1,41 @@
-"""Whole models, through the real plans and adapters with the kernels interpreted, against the emulated plans."""
+"""Whole models on our own kernels, through the real plans and graphs, against the emulated plans."""
 
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
+import torch
 from gpu.cards import Card
 
-from fuseplane.engine.rank import Rank
+from fuseplane import SamplingParams
 from fuseplane.errors import PlatformError
-from fuseplane_gpu import package, triton_kernels
-from fuseplane_gpu.backend import GpuBackend
-from support.logits import engine_logits, random_ids
-from support.plans import ON_RANDOM_WEIGHTS, write_config
+from fuseplane_gpu import package
+from support.emulation import TOLERANCES, assert_kernels_match, emulated_error
+from support.families import FAMILIES, family_config
+from support.logits import engine_logits, random_ids, recorded_logits
+from support.models import save_model
+from support.plans import ON_RANDOM_WEIGHTS, PLATFORMS, write_config
 
 CHECKPOINTS = Path(__file__).parents[1] / "formats" / "fixtures"
-# What is left to PyTorch: moving values, the residual sum, routing, sampling, and MLA's product on the query.
-PLAIN = {"add", "split", "split_heads", "concat", "take_rows", "route", "sample", "head_linear"}
-METHODS = {"linear", "quantized_linear", "embedding", "write_kv", "attention"}  # of a packed weight, or of the cache
-# Of the logits' spread. Experts and quantised activations run in float32, where rounding does not change a choice.
-TOLERANCES = {"float32": 1e-4, "float16": 1e-2}
 MIXTURE = {"first_k_dense_replace": 1, "n_group": 1, "topk_group": 1}
+ALONE = {"without": ["aiter", "flashinfer"]}
 
 
-@pytest.fixture
-def compare(make_llm, launched, monkeypatch):
-    def run(model, platform, dtype, flags=(), **settings):
-        settings |= {"platform": platform, "dtype": dtype, "without": ["aiter" if "rocm" in platform else "flashinfer"]}
-        ids, calls = random_ids(6, vocab_size=32), []
-        expected = engine_logits(make_llm(model, emulate=True, optimization_level=0, **settings), ids, num_decoded=1)
-        assert not launched
+def pairs():
+    """Each family runs on a platform, and the four that differ most in their ops run on every one."""
+    everywhere = ("llama", "qwen3_moe", "deepseek_v3", "gpt_oss")
+    for index, family in enumerate(FAMILIES):
+        for platform in PLATFORMS if family in everywhere else [PLATFORMS[index % len(PLATFORMS)]]:
+            is_quick = (family, platform) in (("deepseek_v3", "cuda_sm90"), ("gpt_oss", "rocm_gfx942"))
+            yield pytest.param(family, platform, marks=() if is_quick else pytest.mark.slow)
 
-        def on_the_host(backend, target, options):
-            return replace(target.example, torch_device="cpu", options=options)
 
-        def eagerly(rank, program):
-            calls.extend(program.calls)
-            return program.run_eagerly
-
-        monkeypatch.setattr(GpuBackend, "_probe", on_the_host)
-        monkeypatch.setattr(Rank, "_replay", eagerly)
-        llm = make_llm(
-            model, compilation_config={"custom_ops": ["all"], "pass_config": dict.fromkeys(flags, True)}, **settings
-        )
-        assert (engine_logits(llm, ids, num_decoded=1) - expected).abs().max() < TOLERANCES[dtype] * expected.std()
-        assert set(flags) <= {site.fusion for site in llm.engine.plan.ranges[0].sites if site.outcome == "fused"}
-        assert {call.site.op for call in calls if call.kernel not in triton_kernels.MODULES} <= PLAIN | METHODS
-        assert {call.site.linear_kernel for call in calls} <= {None, *triton_kernels.MODULES}
-        assert {"norm_kernel", "attention_kernel"} <= set(launched)
-
-    return run
+@pytest.mark.parametrize(("family", "platform"), list(pairs()))
+def test_families(make_llm, tmp_path, family, platform):
+    model = save_model(family_config(family, num_hidden_layers=2), tmp_path)
+    llm = assert_kernels_match(make_llm, model, platform, load_format="auto", num_tokens=4, **ALONE)
+    runtime = llm.engine.runner.runtime
+    assert {"norm_kernel", "attention_kernel", "draw_kernel"} <= runtime.launched
+    assert runtime.graphs.recorded
 
 
 @pytest.mark.slow
@@ -57,20 +44,48 @@ def compare(make_llm, launched, monkeypatch):
     [
         ("Llama", "fp8_static", {}, "rocm_gfx942", "float32", ["fuse_attn_quant", "fuse_norm_quant"]),
         ("Llama", "fp8_group", {}, "cuda_sm90", "float32", ["fuse_norm_quant", "fuse_act_quant"]),
-        ("Llama", "16", {}, "rocm_gfx950", "float16", ["fuse_rope_kvcache"]),
+        ("Llama", "16", {}, "rocm_gfx950", "float16", ["fuse_rope_kvcache", "fuse_add_rms_norm"]),
         ("Qwen3", "16", {}, "cuda_sm89", "float16", ["enable_qk_norm_rope_fusion"]),
-        ("DeepseekV3", "16", {}, "rocm_gfx950", "float16", ["fuse_rope_kvcache_cat_mla"]),
+        ("Qwen3", "16", {}, "rocm_gfx942", "bfloat16", ["fuse_qk_norm_rope_kvcache"]),
+        ("DeepseekV3", "16", {}, "rocm_gfx950", "bfloat16", ["fuse_rope_kvcache_cat_mla", "fuse_mla_dual_rms_norm"]),
         ("DeepseekV3", "fp8_group", MIXTURE, "cuda_sm100", "float32", ["fuse_attn_quant"]),
     ],
 )
-def test_fused_plans(compare, tmp_path, family, scheme, changes, platform, dtype, flags):
-    compare(write_config(tmp_path, family, scheme, **changes), platform, dtype, flags, **ON_RANDOM_WEIGHTS)
+def test_fused_plans(make_llm, tmp_path, family, scheme, changes, platform, dtype, flags):
+    model = write_config(tmp_path, family, scheme, **changes)
+    assert_kernels_match(make_llm, model, platform, flags, dtype=dtype, **ALONE)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["gptq-act-order", "ct-int8-static", "ct-nvfp4-moe", "mxfp4"])
-def test_checkpoints(compare, name):
-    compare(CHECKPOINTS / name, "cuda_sm80", "float32", skip_tokenizer_init=True, num_gpu_blocks_override=40)
+def test_checkpoints(make_llm, name):
+    assert_kernels_match(make_llm, CHECKPOINTS / name, "cuda_sm80", dtype="float32", load_format="auto", **ALONE)
+
+
+def test_the_tolerance_is_far_below_an_inverted_scale(make_llm, tmp_path, monkeypatch):
+    from fuseplane_gpu.triton_kernels import linear
+
+    def inverted(codes, scales, scale, original=linear.quantized_inputs):
+        return original(codes, scales, 1 / scale)
+
+    monkeypatch.setattr(linear, "quantized_inputs", inverted)
+    model = write_config(tmp_path, scheme="fp8_static", num_hidden_layers=1)
+    _, error, _ = emulated_error(make_llm, model, "cuda_sm90", dtype="float32", num_tokens=3, **ALONE)
+    assert not error < 10 * max(TOLERANCES.values())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["GptOss", "DeepseekV3"])
+def test_batch_invariance(make_llm, tmp_path, family):
+    """A prompt that is cut in other places, among other requests, gives the same bits."""
+    model = write_config(tmp_path, family, num_hidden_layers=1, sliding_window=5, first_k_dense_replace=0)
+    settings = {"platform": "cuda_sm90", "emulate": "kernels", "max_num_seqs": 2, "enable_prefix_caching": False}
+    llm, ids = make_llm(model, batch_invariant=True, **settings, **ON_RANDOM_WEIGHTS, **ALONE), random_ids(7)
+    alone = engine_logits(llm, ids, num_decoded=2)
+    with recorded_logits(llm) as rows:
+        prompts = [{"prompt_token_ids": one} for one in (random_ids(30, seed=1), ids)]
+        llm.generate(prompts, SamplingParams(max_tokens=1), use_tqdm=False)
+    assert torch.equal(dict(rows)[tuple(ids)], alone[-1])
 
 
 def test_without_triton_the_error_names_the_extra(monkeypatch):

@@ -1,5 +1,6 @@
 """A GPU backend as a plugin: its platforms, and the hooks that answer from its declarations."""
 
+from collections import ChainMap
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -12,6 +13,7 @@ from fuseplane.backend import (
     Communicator,
     Default,
     Device,
+    Fusion,
     Inductor,
     Kernel,
     LinearKernel,
@@ -25,6 +27,7 @@ from fuseplane.backend import (
 )
 from fuseplane_gpu import evidence
 from fuseplane_gpu.declare import Declarations
+from fuseplane_gpu.distributed import DISTRIBUTED
 from fuseplane_gpu.installed import is_installed, lacks_toolkit, why_unusable
 from fuseplane_gpu.package import Package
 from fuseplane_gpu.triton_kernels import TRITON
@@ -72,7 +75,7 @@ class GpuBackend:
         self._targets = targets
         self._find_card = find_card
         self._declare = declare
-        self._packages = (TRITON, adapters)
+        self._packages = (TRITON, DISTRIBUTED, adapters)
         self._settings = settings
 
     @hookimpl
@@ -112,7 +115,7 @@ class GpuBackend:
         TRITON.module("triton_rms_norm")  # says what to install
         from fuseplane_gpu.emulator.runtime import EmulatedRuntime
 
-        return EmulatedRuntime(device, self._packages[1].stand_ins)
+        return EmulatedRuntime(device, ChainMap(*(dict(one.stand_ins) for one in self._packages)))
 
     @hookimpl
     def fuseplane_attention_backends(self, device: Device) -> Sequence[AttentionBackend]:
@@ -129,6 +132,14 @@ class GpuBackend:
     @hookimpl
     def fuseplane_fusion_support(self, device: Device) -> Sequence[Cell]:
         return [evidence.graded(cell, device, self._packages) for cell in self._declared(device).cells]
+
+    @hookimpl
+    def fuseplane_passes(self, device: Device) -> Sequence[Fusion]:
+        if not self._serves(device):
+            return ()
+        from fuseplane_gpu.add_norm import FUSION
+
+        return (FUSION,)
 
     @hookimpl
     def fuseplane_communicator(self, device: Device) -> Communicator | None:

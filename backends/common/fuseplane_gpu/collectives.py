@@ -1,6 +1,7 @@
 """The cells and kernels of the fusions that act on collectives."""
 
 from collections.abc import Mapping
+from functools import partial
 
 from fuseplane.backend import Default, Device, Setup, Site
 from fuseplane_gpu.declare import (
@@ -12,8 +13,10 @@ from fuseplane_gpu.declare import (
     norms_alike,
     quantises,
     sixteen_bit,
+    type_name,
     whole_row,
 )
+from fuseplane_gpu.distributed import DISTRIBUTED
 from fuseplane_gpu.package import Package
 from fuseplane_gpu.triton_kernels import TRITON
 
@@ -63,12 +66,13 @@ def sequence_parallelism(into: Declarations, fp8: bool) -> None:
     variants = ("16", "fp8_static") if fp8 else ("16",)
     into.cells += cells("enable_sp", dict.fromkeys(variants, "torch.distributed"))
     into.cells += cells("fuse_gemm_comms", dict.fromkeys(variants, "symm_mem"))
-    into.kernels += [
-        kernel("symm_mem", op, _unquantised, sixteen_bit) for op in ("linear_reduce_scatter", "all_gather_linear")
-    ]
+    into.kernels += [kernel("torch.distributed", op, package=DISTRIBUTED) for op in ("reduce_scatter", "all_gather")]
+    overlapped = partial(kernel, "symm_mem", package=DISTRIBUTED)
+    plain = ("linear_reduce_scatter", "all_gather_linear")
+    into.kernels += [overlapped(op, _unquantised, sixteen_bit, _shares_memory) for op in plain]
     if fp8:
         scaled = ("quantized_linear_reduce_scatter", "all_gather_quantized_linear")
-        into.kernels += [kernel("symm_mem", op, quantises("fp8_static"), _scaled_by_row) for op in scaled]
+        into.kernels += [overlapped(op, quantises("fp8_static"), _scaled_by_row, _shares_memory) for op in scaled]
 
 
 def automatic_threshold() -> Default:
@@ -87,4 +91,18 @@ def _unquantised(site: Site) -> str | None:
 
 
 def _scaled_by_row(site: Site) -> str | None:
-    return "its product takes no scales by group" if site.args["weight"].scheme.group_size else None
+    weight, num_ranks = site.args["weight"], site.device.placement.size
+    if weight.scheme.group_size:
+        return "its product takes no scales by group"
+    if any(size % (16 * num_ranks) for cut in weight.cuts for size in cut.whole):  # every rank must answer alike
+        return "its product takes shares that are multiples of 16"
+    return None if type_name(weight) == "bfloat16" else f"its product writes bfloat16, not {type_name(weight)}"
+
+
+def _shares_memory(site: Site) -> str | None:
+    weight = site.args["weight"]
+    if not site.device.placement.is_one_host:
+        return "the ranks are on several hosts"
+    if site.linear_kernel == "reference":
+        return "the reference keeps the weight"
+    return None if site.args["out_dtype"] in (None, weight.dtype) else "it does not write float32"

@@ -18,7 +18,7 @@ from fuseplane.backend import (
     TensorSpec,
 )
 from fuseplane_gpu.package import Package
-from fuseplane_gpu.triton_kernels import TRITON
+from fuseplane_gpu.triton_kernels import INVARIANT, TRITON
 
 Check = Callable[[Any], str | None]  # the reason to decline a site, a weight or a cache
 SIXTEEN_BIT = ("float16", "bfloat16")
@@ -53,11 +53,11 @@ def first_reason(*checks: Check) -> Check:
 
 def kernel(name: str, op: str, *checks: Check, priority: int = 0, package: Package = TRITON) -> Kernel:
     load = partial(package.load, name) if name in package.modules else planned(name)
-    return Kernel(name, op, load, first_reason(*checks), priority)
+    return Kernel(name, op, load, first_reason(*checks), priority, is_invariant=name in INVARIANT)
 
 
 def linear(name: str, *checks: Check, package: Package = TRITON, **fields: Any) -> LinearKernel:
-    declared = LinearKernel(name, planned(name), first_reason(*checks), **fields)
+    declared = LinearKernel(name, planned(name), first_reason(*checks), is_invariant=name in INVARIANT, **fields)
     if name not in package.modules:
         return declared
     return replace(declared, pack=lambda spec, *rest: package.module(name).Linear(spec, *rest, declared.consumes(spec)))
@@ -80,7 +80,8 @@ def attention(
         return "it is for MLA" if is_mla else "it is not for MLA"
 
     load = (lambda *args: package.module(name).Cache(*args)) if name in package.modules else planned(name)
-    into.attention.append(AttentionBackend(name, load, first_reason(kind, *checks), priority, tuple(writes)))
+    declines = first_reason(kind, *checks)
+    into.attention.append(AttentionBackend(name, load, declines, priority, tuple(writes), name in INVARIANT))
     op = "latent_attention_quant" if is_mla else "attention_quant"
     into.kernels.append(kernel(name, op, cache_of(name), quantises(*writes), priority=priority, package=package))
 

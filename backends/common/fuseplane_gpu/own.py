@@ -35,7 +35,7 @@ def declare(device: Device, nvfp4: bool = False, mla_writes: tuple[str, ...] = (
         quantized("torch_scaled_mm", activations(device, "fp8_static", "fp8_token"), whole_row_scales, _blas_limits),
         quantized("triton_fp8_block_linear", activations(device, *FP8_VARIANTS), _byte_limits, priority=-1),
         quantized("triton_int8_linear", activations(device, "int8_static", "int8_token"), _byte_limits),
-        linear("triton_experts", experts, _in_order, consumes=partial(_for_experts, device), serves_experts=True),
+        linear("triton_experts", experts, consumes=partial(_for_experts, device), serves_experts=True),
         linear("triton_weight_only_linear", serves_embeddings=True, priority=-2),
     ]
     own.kernels += [
@@ -48,10 +48,12 @@ def declare(device: Device, nvfp4: bool = False, mla_writes: tuple[str, ...] = (
         kernel("triton_silu_and_mul_quant", "silu_and_mul_quant", quantises(*fp8, *fp4)),
         kernel("TRITON_MLA", "latent_attention", cache_of("TRITON_MLA")),
         kernel("triton_experts", "experts", _own_experts),
+        kernel("triton_add_rms_norm", "add_rms_norm", whole_row, norms_alike),
         kernel("triton_route", "route"),
         kernel("triton_head_linear", "head_linear"),
         kernel("triton_sample", "sample"),
     ]
+    own.cells += cells("fuse_add_rms_norm", {"16": "triton_add_rms_norm"})
     # Where neither op runs a kernel, Inductor fuses their plain forms itself.
     own.defaults += [
         Default(PASSES + "fuse_norm_quant", True, "rms_norm or quant_fp8 runs a kernel", 1, _norm_or_quant),
@@ -61,6 +63,9 @@ def declare(device: Device, nvfp4: bool = False, mla_writes: tuple[str, ...] = (
             "silu_and_mul or quant_fp8 runs a kernel, or the model is NVFP4",
             1,
             _act_or_quant,
+        ),
+        Default(
+            PASSES + "fuse_add_rms_norm", True, "custom_ops is all, so nothing else joins the two", 1, _no_compiler
         ),
     ]
     return own
@@ -166,6 +171,10 @@ def _own_experts(site: Site) -> str | None:
 
 def _norm_or_quant(setup: Setup) -> bool:
     return any(map(setup.settings.compilation_config.runs_kernel, ("rms_norm", "quant_fp8")))
+
+
+def _no_compiler(setup: Setup) -> bool:
+    return all(map(setup.settings.compilation_config.runs_kernel, ("add", "rms_norm")))
 
 
 def _act_or_quant(setup: Setup) -> bool:

@@ -33,4 +33,6 @@ MODULES = {
     "triton_sample": "sampling",
     "triton_add_rms_norm": "norms",
 }
+# A token's results do not depend on the batch. Products and attention see to that when `batch_invariant` is on.
+INVARIANT = frozenset(MODULES) - {"torch_linear", "torch_scaled_mm"}
 TRITON = Package(__name__, Path(__file__).parent, MODULES, {})

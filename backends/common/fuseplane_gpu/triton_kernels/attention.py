@@ -9,7 +9,15 @@ from torch import Tensor
 
 from fuseplane.backend import AttentionLayer, QuantScheme
 from fuseplane_gpu.triton_kernels.device.attention import attention_kernel, head_product_kernel, merge_kernel
-from fuseplane_gpu.triton_kernels.operands import Output, ceil_div, is_amd, output_like, power_of_two, rows_of
+from fuseplane_gpu.triton_kernels.operands import (
+    Output,
+    ceil_div,
+    is_amd,
+    is_batch_invariant,
+    output_like,
+    power_of_two,
+    rows_of,
+)
 from fuseplane_gpu.triton_kernels.pages import PagedCache
 from fuseplane_gpu.triton_kernels.tiles import LEAST_SIDE, Tile
 
@@ -57,6 +65,8 @@ class Cache(PagedCache):
 
     def num_splits(self, layer: AttentionLayer, num_tokens: int) -> int:
         """At most: how many have keys to read is decided on the device."""
+        if is_batch_invariant(self.runtime):
+            return 1
         tiles = ceil_div(layer.num_heads // layer.num_kv_heads, self._form(layer, num_tokens).height)
         programs = max(num_tokens, 1) * layer.num_kv_heads * tiles
         reach = min(layer.window or self.spec.max_context, self.spec.max_context)
@@ -103,7 +113,8 @@ class Cache(PagedCache):
     def _form(self, layer: AttentionLayer, num_tokens: int) -> Form:
         width, rest = max(power_of_two(layer.value_size), LEAST_SIDE), layer.head_size - layer.value_size
         height = min(_MIXED_VALUES // width, 64)
-        if num_tokens <= self.spec.max_seqs:  # it may be all decode, with one token's heads in each tile
+        # A step this short may be all decode, with one token's heads in each tile.
+        if num_tokens <= self.spec.max_seqs or is_batch_invariant(self.runtime):
             height = min(height, power_of_two(layer.num_heads // layer.num_kv_heads))
         return Form(
             height=max(height, LEAST_SIDE),

@@ -10,11 +10,12 @@ from fuseplane import ops
 from fuseplane.backend import LinearTensors, LinearWeight, QuantScheme, Runtime
 from fuseplane_gpu.triton_kernels import linear
 from fuseplane_gpu.triton_kernels.device.products import combine_kernel, grouped_kernel
+from fuseplane_gpu.triton_kernels.device.routing import reorder_kernel, sort_kernel
 from fuseplane_gpu.triton_kernels.linear import Inputs, quantized_inputs
 from fuseplane_gpu.triton_kernels.operands import Output, ceil_div, power_of_two, rows_of
 from fuseplane_gpu.triton_kernels.rowwise import transform
 
-_COMBINED = 1024  # values in a program
+_TILE = 1024  # values in a program
 
 
 class Groups(NamedTuple):
@@ -32,15 +33,10 @@ class Linear(linear.Linear):
         super().__init__(spec, parts, runtime, activations)
         device = runtime.device.torch_device
         self._static_scales = torch.tensor(self._input_scales, device=device).view(spec.num_experts, -1).amax(1)
-        self._numbers = torch.arange(spec.num_experts + 1, dtype=torch.int32, device=device)
+        self._projections = torch.arange(len(spec.widths), dtype=torch.int32, device=device)
 
     def expert(self, index: int, x: Tensor) -> Tensor:
-        return self.products(x, self.group(x.new_full((len(x),), index, dtype=torch.int32)))
-
-    def group(self, chosen: Tensor) -> Groups:
-        experts = chosen.flatten()
-        in_order, pairs = experts.sort(stable=True)
-        return Groups(experts, pairs, torch.searchsorted(in_order, self._numbers, out_int32=True))
+        return self.products(x, group(x.new_full((len(x),), index, dtype=torch.int32), self.spec.num_experts))
 
     def products(
         self, x: Tensor, groups: Groups, repeats: int = 1, is_gated: bool = False, clamp: ops.ClampedGate | None = None
@@ -54,9 +50,25 @@ class Linear(linear.Linear):
             inputs = quantized_inputs(*transform(x, scheme, scale, is_gated, clamp).quantized, scale)
         else:
             inputs = Inputs(*rows_of(transform(x, is_gated=True, clamp=clamp).data if is_gated else x))
+        if self._orders is None:
+            return self._grouped(inputs, groups, repeats)
+        return self._grouped(*self._reordered(inputs.data, groups, repeats), 1).view(-1, self.spec.out_features)
 
-        num_pairs, num_experts, width = len(groups.pairs), self.spec.num_experts, self.spec.out_features
-        out, form = Output(x.new_empty(num_pairs, width), width), self._product_form(inputs, num_pairs // num_experts)
+    def _reordered(self, x: Tensor, groups: Groups, repeats: int) -> tuple[Inputs, Groups]:
+        """Each projection has its own order of inputs, so it stands as an expert, and each pair as several."""
+        if (count := len(self._projections)) > 1:
+            groups = group(groups.experts[:, None] * count + self._projections, self.spec.num_experts * count)
+        out = x.new_empty(len(groups.pairs), self.spec.in_features)
+        reorder_kernel[len(out), ceil_div(out.shape[1], _TILE)](
+            rows_of(x), self._orders, groups.experts, out, repeats * count, out.shape[1], _TILE
+        )
+        return Inputs(*rows_of(out)), groups
+
+    def _grouped(self, inputs: Inputs, groups: Groups, repeats: int) -> Tensor:
+        num_pairs, num_experts = len(groups.pairs), len(groups.starts) - 1
+        width = self.weights.num_outputs // num_experts
+        out = Output(inputs.data.new_empty(num_pairs, width, dtype=self.spec.dtype), width)
+        form = self._product_form(inputs, num_pairs // num_experts)
         most_tiles = min(num_pairs, num_pairs // form.tile.rows + num_experts)
         grouped_kernel[most_tiles, ceil_div(width, form.tile.columns)](
             *(inputs, self.weights, out, groups.pairs, groups.starts, num_experts, repeats),
@@ -67,14 +79,19 @@ class Linear(linear.Linear):
         return out.data
 
 
+def group(chosen: Tensor, num_experts: int) -> Groups:
+    experts = chosen.flatten()
+    groups = Groups(experts, torch.empty_like(experts), experts.new_empty(num_experts + 1))
+    sort_kernel[(num_experts + 1,)](*groups, len(experts), _TILE)
+    return groups
+
+
 def experts(
     x: Tensor, weights: Tensor, chosen: Tensor, gate_up: Linear, down: Linear, gate: ops.ClampedGate | None
 ) -> Tensor:
-    groups, top_k = gate_up.group(chosen), chosen.shape[1]
+    groups, top_k = group(chosen, gate_up.spec.num_experts), chosen.shape[1]
     both = gate_up.products(x[:, : gate_up.spec.in_features], groups, top_k)
     results = down.products(both, groups, is_gated=True, clamp=gate)
     out = x.new_empty(len(x), results.shape[1])
-    combine_kernel[len(out), ceil_div(out.shape[1], _COMBINED)](
-        results, rows_of(weights), out, top_k, out.shape[1], _COMBINED
-    )
+    combine_kernel[len(out), ceil_div(out.shape[1], _TILE)](results, rows_of(weights), out, top_k, out.shape[1], _TILE)
     return out

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fuseplane.backend import LinearTensors, LinearWeight, PackedLinear, QuantScheme, Runtime
 from fuseplane_gpu.triton_kernels.device.products import linear_kernel, lookup_kernel
-from fuseplane_gpu.triton_kernels.operands import Output, ceil_div, is_amd, rows_of
+from fuseplane_gpu.triton_kernels.operands import Output, ceil_div, is_amd, is_batch_invariant, rows_of
 from fuseplane_gpu.triton_kernels.tiles import Tile, product_tile
 from fuseplane_gpu.triton_kernels.weights import group_size, pack
 
@@ -47,7 +47,9 @@ class Linear(PackedLinear):
     ) -> None:
         super().__init__(spec)
         self.activations = activations
-        self.weights, self._order, self._input_scales = pack(spec, parts, runtime.device)
+        self.weights, self._orders, self._input_scales = pack(spec, parts, runtime.device)
+        self._order = None if self._orders is None else self._orders[0]
+        self._has_one_tile = is_batch_invariant(runtime)
         self._inverse_order = None if self._order is None else self._order.argsort()
         self._num_stages = 2 if is_amd(runtime.device) else 3
 
@@ -75,7 +77,7 @@ class Linear(PackedLinear):
         return out.data
 
     def _product_form(self, x: Inputs, num_rows: int) -> Form:
-        tile = product_tile(num_rows, x.data.itemsize)
+        tile = product_tile(1 if self._has_one_tile else num_rows, x.data.itemsize)
         if x.scales is None:
             return self._form(tile)
         assert self.activations is not None

@@ -23,7 +23,6 @@ class Job(NamedTuple):
     eps: float
     size: int
     runs_per_row: int
-    num_runs: int
     out: Output  # with a row for each run
 
 
@@ -55,19 +54,21 @@ class Norm:
         self.total = x if y is None else torch.empty_like(x, memory_format=torch.contiguous_format)
         added, total = (None, None) if y is None else (rows_of(y), self.total)
         by_run = self.out._replace(width=width or size)
-        self.job = Job(rows_of(x), added, total, weight, eps, size, runs, len(x) * runs, by_run)
+        self.job = Job(rows_of(x), added, total, weight, eps, size, runs, by_run)
+        self.num_runs = len(x) * runs  # apart from the job, where Triton would compile for its value
         tile_width = power_of_two(max(by_run.width, scheme.group_size or 1 if scheme else 1))
         self.form = Form(max(1, _LEAST_TILE // tile_width), tile_width, round_first, scheme)
-        self.num_tiles = ceil_div(self.job.num_runs, self.form.height)
+        self.num_tiles = ceil_div(self.num_runs, self.form.height)
         self.num_warps = min(max(tile_width // 512, 4), 16)
 
     def run(self) -> "Norm":
-        norm_kernel[(self.num_tiles,)](self.job, self.form, num_warps=self.num_warps)
+        norm_kernel[(self.num_tiles,)](self.job, self.num_runs, self.form, num_warps=self.num_warps)
         return self
 
     def run_with(self, other: "Norm") -> None:
         dual_norm_kernel[(self.num_tiles + other.num_tiles,)](
-            self.job, other.job, self.form, other.form, num_warps=max(self.num_warps, other.num_warps)
+            *(self.job, other.job, self.num_runs, other.num_runs, self.form, other.form),
+            num_warps=max(self.num_warps, other.num_warps),
         )
 
 
@@ -79,6 +80,11 @@ def rms_norm_quant(
     x: Tensor, weight: Tensor, eps: float, round_first: bool, scheme: QuantScheme, scale: Tensor | None
 ) -> tuple[Tensor, Tensor]:
     return Norm(x, weight, eps, round_first, scheme, scale).run().out.quantized
+
+
+def add_rms_norm(x: Tensor, y: Tensor, weight: Tensor, eps: float, round_first: bool) -> tuple[Tensor, Tensor]:
+    norm = Norm(x, weight, eps, round_first, y=y).run()
+    return norm.total, norm.out.data
 
 
 def add_rms_norm_quant(

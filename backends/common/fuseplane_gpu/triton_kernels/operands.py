@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from fuseplane import ops
-from fuseplane.backend import TOKENS, Device, QuantScheme, TensorSpec
+from fuseplane.backend import TOKENS, Device, QuantScheme, Runtime, TensorSpec
 
 
 class Rows(NamedTuple):
@@ -53,6 +53,10 @@ def fp8_storage(device: Device) -> tuple[torch.dtype, float]:
     """
     types = {"e4m3fn": (torch.float8_e4m3fn, 1.0), "e4m3fnuz": (torch.float8_e4m3fnuz, 2.0), None: (torch.uint8, 1.0)}
     return types[device.fp8]
+
+
+def is_batch_invariant(runtime: Runtime) -> bool:
+    return bool(runtime.settings and runtime.settings.batch_invariant)
 
 
 def is_amd(device: Device) -> bool:

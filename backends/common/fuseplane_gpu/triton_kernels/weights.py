@@ -27,7 +27,7 @@ class Weights(NamedTuple):
 
 class Packed(NamedTuple):
     weights: Weights
-    order: Tensor | None  # act-order: the input that each column takes
+    orders: Tensor | None  # act-order: for each projection, the input that each column takes
     input_scales: list[float]  # each projection's static one, in this device's FP8 type
 
 
@@ -41,7 +41,7 @@ def pack(spec: LinearWeight, parts: Iterable[LinearTensors], device: Device) -> 
     num_outputs, first = max(spec.num_experts, 1) * spec.out_features, 0
     fp8_type, factor = fp8_storage(device) if spec.scheme and spec.scheme.element == "fp8" else (None, 1.0)
     whole: dict[str, Tensor] = {}
-    order, input_scales = None, []
+    orders, input_scales = [], []
     for part in parts:
         width = len(part.weight)
         for name, tensor in _converted(spec, part, fp8_type, factor).items():
@@ -50,13 +50,16 @@ def pack(spec: LinearWeight, parts: Iterable[LinearTensors], device: Device) -> 
                 shape = (*tensor.shape[:axis], num_outputs, *tensor.shape[axis + 1 :])
                 whole[name] = torch.empty(shape, dtype=tensor.dtype, device=device.torch_device)
             whole[name].narrow(axis, first, width).copy_(tensor)
-        if part.order is not None:
-            assert width == num_outputs
-            order = part.order.to(device.torch_device)
+        orders.append(part.order)
         input_scales.append((part.input_scale or 0.0) * factor)
         first += width
     codes, others = whole["codes"], (whole.get(name) for name in ("scales", "zeros", "row_scales", "bias"))
-    return Packed(Weights._make((codes, *others, codes.shape[1], spec.in_features, num_outputs)), order, input_scales)
+    weights = Weights._make((codes, *others, codes.shape[1], spec.in_features, num_outputs))
+    if all(order is None for order in orders):
+        return Packed(weights, None, input_scales)
+    assert spec.num_experts or len(orders) == 1
+    stacked = torch.stack([torch.arange(spec.in_features) if order is None else order for order in orders])
+    return Packed(weights, stacked.to(device.torch_device, torch.int32), input_scales)
 
 
 def _converted(

@@ -39,6 +39,7 @@ def attention_kernel(query, sinks, pages, sequences, out, partial, group, scale,
     begin, end = 0, num_before + tl.minimum((first_row + FORM.height - 1) // group + 1, length)
     if FORM.window is not None:
         begin = tl.maximum(num_before + first_row // group - FORM.window + 1, 0)
+        begin -= begin % FORM.keys  # a token's keys then fall into the same tiles, whichever rows share its program
     if partial is not None:
         share = tl.cdiv(tl.maximum(tl.cdiv(end - begin, tl.num_programs(2)), FORM.least_split), FORM.keys) * FORM.keys
         begin += split * share

@@ -7,18 +7,18 @@ from fuseplane_gpu.triton_kernels.device.numbers import rounded
 from fuseplane_gpu.triton_kernels.device.output import emit
 
 
-@triton.jit
-def norm_kernel(job, FORM: tl.constexpr):
-    _normalise(job, tl.program_id(0), FORM)
+@triton.jit(do_not_specialize=["num_runs"])
+def norm_kernel(job, num_runs, FORM: tl.constexpr):
+    _normalise(job, num_runs, tl.program_id(0), FORM)
 
 
-@triton.jit
-def dual_norm_kernel(job, other, FORM: tl.constexpr, OTHER_FORM: tl.constexpr):
-    num_first = tl.cdiv(job.num_runs, FORM.height)
+@triton.jit(do_not_specialize=["num_runs", "other_runs"])
+def dual_norm_kernel(job, other, num_runs, other_runs, FORM: tl.constexpr, OTHER_FORM: tl.constexpr):
+    num_first = tl.cdiv(num_runs, FORM.height)
     if tl.program_id(0) < num_first:
-        _normalise(job, tl.program_id(0), FORM)
+        _normalise(job, num_runs, tl.program_id(0), FORM)
     else:
-        _normalise(other, tl.program_id(0) - num_first, OTHER_FORM)
+        _normalise(other, other_runs, tl.program_id(0) - num_first, OTHER_FORM)
 
 
 @triton.jit
@@ -34,10 +34,10 @@ def weighted(normalised, weight, ROUND_FIRST: tl.constexpr):
 
 
 @triton.jit
-def _normalise(job, tile, FORM: tl.constexpr):
+def _normalise(job, num_runs, tile, FORM: tl.constexpr):
     runs = tile.to(tl.int64) * FORM.height + tl.arange(0, FORM.height)
     columns = tl.arange(0, FORM.width)[None, :]
-    is_run, is_column = runs < job.num_runs, columns < job.size
+    is_run, is_column = runs < num_runs, columns < job.size
     mask = is_run[:, None] & is_column
     rows, places = (runs // job.runs_per_row)[:, None], (runs % job.runs_per_row)[:, None] * job.size + columns
     x = tl.load(job.x.data + rows * job.x.stride + places, mask, 0.0).to(tl.float32)

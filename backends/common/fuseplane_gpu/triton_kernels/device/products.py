@@ -31,7 +31,7 @@ def grouped_kernel(x, weight, out, pairs, starts, num_experts, repeats, EXPERTS:
     own_tile = tl.program_id(0) - tl.sum(tl.where(is_earlier, num_tiles, 0), 0)
     places = tl.load(starts + expert) + own_tile * FORM.tile.rows + tl.arange(0, FORM.tile.rows)
     is_row = places < tl.load(starts + expert + 1)
-    rows = tl.load(pairs + places, is_row, 0)
+    rows = tl.load(pairs + places, is_row, 0).to(tl.int64)
     _product(x, weight, out, rows // repeats, rows, is_row, expert.to(tl.int64) * out.width, FORM)
 
 

@@ -1,0 +1,90 @@
+"""Sampling and routing choose exactly what their references choose."""
+
+import pytest
+import torch
+from gpu.cards import sampling_of
+
+from fuseplane import ops
+from support.native import activations, assert_rounding_apart
+
+FILTERS = [
+    {"temperature": 0.0},
+    {"temperature": 0.7},
+    {"temperature": 1e-5},
+    {"temperature": 2.0, "top_k": 1},
+    {"top_k": 5},
+    {"top_p": 0.3},
+    {"top_p": 1e-6},
+    {"min_p": 0.2},
+    {"min_p": 1.0},
+    {"top_k": 12, "top_p": 0.5},
+    {"top_k": 40, "top_p": 0.6, "min_p": 0.05, "temperature": 1.5},
+]
+
+
+@pytest.mark.parametrize(("size", "draws"), [(1, 1), (67, 3), (9000, 1)])
+@pytest.mark.parametrize("has_ties", [False, True], ids=["distinct", "ties"])
+def test_sample(card_of, size, draws, has_ties):
+    rows = FILTERS * draws
+    logits = activations(len(rows), size, torch.float32, scale=2.0)
+    if has_ties:
+        logits.round_()
+    sampling, before = sampling_of(rows), logits.clone()
+    assert torch.equal(card_of("sm90").run(ops.sample, logits=logits, sampling=sampling), ops.sample(logits, sampling))
+    assert torch.equal(logits, before)
+
+
+def test_edits_apply_in_every_part_of_a_row(card_of):
+    from fuseplane_gpu.triton_kernels.sampling import edited
+
+    logits = activations(4, 9000, torch.float32)
+    best = logits.topk(1500).indices.tolist()
+    edits = [
+        dict.fromkeys(best[0], (-torch.inf, 1, 0)),  # more than one turn of the loop
+        {},
+        {8999: (9.0, 1.5, 0.25), 4096: (-0.5, 2.0, 0)},
+        dict.fromkeys(best[3][:50], (0, 3.0, 1.0)),
+    ]
+    for temperature in (0.0, 0.3):
+        sampling = sampling_of([{"temperature": temperature}] * 4, edits)
+        tokens = card_of("gfx942").run(ops.sample, logits=logits, sampling=sampling)
+        assert torch.equal(tokens, ops.sample(logits, sampling))
+    copy = edited(logits, sampling)
+    assert copy[0].isinf().sum() == 1500
+    assert torch.equal(copy[1], logits[1])
+    assert copy[2, 8999] == (logits[2, 8999] + 9) / 1.5 - 0.25
+
+
+@pytest.mark.parametrize("value", [torch.nan, -torch.inf, torch.inf])
+def test_any_logits_give_a_token_and_experts(card_of, value):
+    """Padded rows hold anything, and what is chosen for them is used as an index."""
+    card, logits = card_of("sm90"), torch.full((len(FILTERS), 12), value)
+    logits[::2, 3] = 1.0
+    assert set(card.run(ops.sample, logits=logits, sampling=sampling_of(FILTERS)).tolist()) <= set(range(12))
+    for routing in ROUTINGS.values():
+        _, chosen = card.run(ops.route, logits=logits[:2], routing=routing)
+        assert all(len(set(row)) == routing.top_k and set(row) <= set(range(12)) for row in chosen.tolist())
+
+
+ROUTINGS = {
+    "softmax": ops.Routing(3),
+    "normalised": ops.Routing(4, normalize=True),
+    "one": ops.Routing(1, "sigmoid"),
+    "groups": ops.Routing(3, factor=16.0, num_groups=3, top_groups=1),
+    "leaders": ops.Routing(5, "sigmoid", True, 2.5, num_groups=4, top_groups=2, group_leaders=2),
+}
+
+
+@pytest.mark.parametrize("name", ROUTINGS)
+def test_route(card_of, name):
+    logits = activations(5, 36, torch.float32)
+    logits[3:] = logits[3:].round()  # of equal scores, the first
+    for bias, rows in ((None, 5), (torch.randn(36) / 4 - 1, 3), (None, 0)):
+        args = {"logits": logits[:rows], "routing": ROUTINGS[name], "bias": bias}
+        (weights, chosen), expected = card_of("sm90").run(ops.route, **args), ops.route(**args)
+        assert torch.equal(chosen, expected[1])
+        assert_rounding_apart(weights, expected[0])
+
+
+def test_no_rows(card_of):
+    assert card_of("sm90").run(ops.sample, logits=torch.empty(0, 50), sampling=sampling_of([{}])).shape == (0,)
