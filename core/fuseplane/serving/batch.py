@@ -1,0 +1,124 @@
+"""Answering a batch's requests through the server's handlers, a bounded number at a time."""
+
+import asyncio
+from collections import deque
+from collections.abc import Callable
+from itertools import islice
+from typing import Any
+
+from fuseplane.errors import EngineDeadError
+from fuseplane.log import log_fault
+from fuseplane.serving.api import Api
+from fuseplane.serving.batch_input import MAX_CHARACTERS, UNDECODED, BatchInput, Record
+from fuseplane.serving.batch_output import BatchOutput
+from fuseplane.serving.bodies import parse_json, to_json
+from fuseplane.serving.errors import ApiError
+
+# Finished rows wait for the earlier ones. Past these limits, no request starts until the earliest has finished.
+MAX_WAITING_ROWS = 4096
+MAX_WAITING_BYTES = 64 << 20
+
+
+class BatchRun:
+    def __init__(self, api: Api, output: BatchOutput, max_running: int, on_row: Callable[[], object]) -> None:
+        self._api = api
+        self._output = output
+        self._max_running = max_running
+        self._on_row = on_row
+        self._unwritten: deque[asyncio.Task[tuple[bytes, bool]]] = deque()
+        self._num_running = self._waiting_bytes = 0
+        self._has_news = asyncio.Event()
+
+    async def run(self, requests: BatchInput) -> None:
+        """Writes the rows that the output lacks."""
+        try:
+            for place, record in islice(enumerate(requests, 1), self._output.num_rows, None):
+                while self._is_full:
+                    await self._write_finished()
+                self._num_running += 1
+                self._unwritten.append(asyncio.create_task(self._row(place, record)))
+            while self._unwritten:
+                await self._write_finished()
+        finally:
+            for task in self._unwritten:
+                task.cancel()
+            await asyncio.gather(*self._unwritten, return_exceptions=True)
+
+    @property
+    def _is_full(self) -> bool:
+        return (
+            self._num_running >= self._max_running
+            or len(self._unwritten) - self._num_running >= MAX_WAITING_ROWS
+            or self._waiting_bytes >= MAX_WAITING_BYTES
+        )
+
+    async def _write_finished(self) -> None:
+        await self._has_news.wait()
+        self._has_news.clear()
+        while self._unwritten and self._unwritten[0].done():
+            row, has_failed = self._unwritten.popleft().result()
+            self._output.write(row, has_failed)
+            self._waiting_bytes -= len(row)
+            self._on_row()
+
+    async def _row(self, place: int, record: Record) -> tuple[bytes, bool]:
+        row_id = self._output.job.row_id(place)
+        row: dict[str, Any] = {"id": row_id, "custom_id": str(record.number), "response": None, "error": None}
+        try:
+            fields = _read_fields(record)
+            row["custom_id"] = _custom_id(fields.pop("custom_id", None), row["custom_id"])
+            status, body = 200, await self._answer(*_route(fields), record.line)
+        except ApiError as error:
+            if error.status == 503:  # it is not the line's fault, so the line is left for the next run
+                raise EngineDeadError(f"{error} (the same command resumes)") from None
+            status, body = error.status, error.body()
+            code = error.code or body["error"]["type"]
+            row["error"] = {"code": code, "message": f"line {record.line}: {error}", "line": record.line}
+        finally:
+            self._num_running -= 1
+            self._has_news.set()
+        row["response"] = {"status_code": status, "request_id": row_id.removeprefix("batch_"), "body": body}
+        data = f"{to_json(row)}\n".encode()
+        self._waiting_bytes += len(data)
+        return data, status != 200
+
+    async def _answer(self, url: str, body: Any, line: int) -> dict[str, Any]:
+        try:
+            return await self._api.answer(url, body)
+        except ApiError:
+            raise
+        except Exception as error:  # or every later run would stop at the same line
+            log_fault(f"line {line} failed", error)
+            raise ApiError("the request met a fault in Fuseplane; the log has the details", 500) from None
+
+
+def _read_fields(record: Record) -> dict[str, Any]:
+    if len(record.text) > MAX_CHARACTERS:
+        raise ApiError(f"the request has more than {MAX_CHARACTERS} characters; shorten it", 413)
+    if UNDECODED in record.text:
+        raise ApiError("the request holds bytes that are not Unicode text; save the file as UTF-8")
+    if not isinstance(fields := parse_json(record.text), dict):
+        raise ApiError('the request is not a JSON object; write it as {"prompt": ...} or {"messages": ...}')
+    return fields
+
+
+def _custom_id(given: Any, otherwise: str) -> str:
+    if given is not None and type(given) not in (str, int):
+        raise ApiError("custom_id is not a string; put it in quotes", param="custom_id")
+    return otherwise if given is None else str(given)
+
+
+def _route(fields: dict[str, Any]) -> tuple[str, Any]:
+    """The URL and the body, of an envelope or of a plain request."""
+    url, body = None, fields
+    if fields.keys() & {"body", "url"}:
+        for name in sorted(fields.keys() - {"method", "url", "body"}):
+            raise ApiError(f"{name!r:.60} is not a field of an envelope; put it in the body, or leave it out")
+        if str(fields.get("method") or "POST").upper() != "POST":
+            raise ApiError(f"the method {fields['method']!r:.60} is not served; use POST", 405, param="method")
+        url, body = fields.get("url"), fields.get("body")
+        if not isinstance(body, dict):
+            raise ApiError("the envelope's body is missing, or is not an object; put the request there", param="body")
+    if url is None:
+        url = "/v1/completions" if body.get("messages") is None else "/v1/chat/completions"
+    return str(url), body
