@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from pydantic import Field
 
+from fuseplane.cli import bench_serve
 from fuseplane.cli.flags import Commands, add_command, read_settings
 from fuseplane.config import EngineSettings
 from fuseplane.config.base import Settings
@@ -42,7 +43,7 @@ class ThroughputSettings(BenchSettings):
 
 
 def register(commands: Commands) -> None:
-    summary = "measure latency or throughput"
+    summary = "measure latency or throughput, offline or of a server"
     kinds = commands.add_parser("bench", help=summary, description=summary).add_subparsers(
         metavar="KIND", required=True
     )
@@ -51,6 +52,7 @@ def register(commands: Commands) -> None:
         ("throughput", "time many prompts, sent together", ThroughputSettings, _throughput),
     ):
         add_command(kinds, name, about, {"workload": model}).set_defaults(run=partial(_run, model, measure))
+    bench_serve.register(kinds)
 
 
 def _run(model: type[BenchSettings], measure: Callable[[LLM, Any], dict[str, float]], args: argparse.Namespace) -> None:

@@ -1,0 +1,127 @@
+"""`fuseplane bench serve`: time a running OpenAI-compatible server. The flags and the figures' names are vLLM's."""
+
+import argparse
+import json
+import random
+import sys
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import Field, field_validator
+
+from fuseplane.cli.flags import Commands, add_flags, read_settings
+from fuseplane.config.base import Settings
+from fuseplane.errors import SettingsError
+
+# With a space before it, each is one token in the usual vocabularies, so no tokenizer is needed here.
+_TEXT = (
+    "the of and to in is that for it as was with be by on not he this are or his from at which but have an had they "
+    "you were their one all we can her has there been if more when will would who so no time year way day man world "
+    "life hand part place work week case point water house light"
+)
+_PLOT_KINDS = (".png", ".svg", ".pdf")
+
+
+class ServeBenchSettings(Settings):
+    host: str = Field("127.0.0.1", min_length=1, description="the server's address")
+    port: int = Field(8000, ge=1, le=65535, description="its port")
+    base_url: str | None = Field(None, description="in place of host and port; OPENAI_API_KEY gives a key")
+    backend: Literal["openai", "vllm", "openai-chat"] = Field("openai", description="openai-chat sends conversations")
+    endpoint: str | None = Field(None, description="by default /v1/completions, or /v1/chat/completions for chat")
+    model: str | None = Field(None, description="the name to ask for; by default the first that the server lists")
+    served_model_name: str | None = Field(None, description="the same, if it differs from the model")
+    dataset_name: Literal["random"] = Field("random", description="prompts of random words, about a token each")
+    num_prompts: int = Field(64, ge=1, description="timed requests")
+    num_warmups: int = Field(1, ge=0, description="requests sent first, untimed")
+    random_input_len: int = Field(32, ge=1, description="words in each prompt")
+    random_output_len: int = Field(128, ge=1, description="tokens generated for each")
+    random_prefix_len: int = Field(0, ge=0, description="more words, with which every prompt begins")
+    random_range_ratio: float = Field(0, ge=0, lt=1, description="lengths vary by up to this share, either way")
+    request_rate: float = Field(
+        float("inf"),
+        gt=0,
+        allow_inf_nan=True,
+        description="requests a second, at random moments; inf sends all at once",
+    )
+    max_concurrency: int | None = Field(None, ge=1, description="most requests under way; by default no limit")
+    ignore_eos: bool = Field(True, description="ask for the whole output length")
+    temperature: float = Field(0, ge=0, description="of every request")
+    extra_body: dict[str, Any] = Field({}, description="more fields for every request")
+    seed: int | None = Field(None, description="repeats the prompts, which a prefix cache may then remember")
+    request_timeout: float = Field(600, gt=0, description="seconds after which a request counts as failed")
+    metric_percentiles: list[float] = Field([50, 95, 99], description="the percentiles to report")
+    save_result: bool = Field(False, description="write the figures to bench-serve.json")
+    result_filename: Path | None = Field(None, description="write them to this file")
+    result_dir: Path = Field(Path(), description="the folder for that file")
+    plot: Path | None = Field(None, description="draw the latencies in this .png, .svg or .pdf file; needs matplotlib")
+
+    @field_validator("metric_percentiles", mode="before")
+    @classmethod
+    def _comma_separated(cls, value: Any) -> Any:
+        return [one for entry in (value if isinstance(value, list) else [value]) for one in str(entry).split(",")]
+
+    @field_validator("metric_percentiles")
+    @classmethod
+    def _in_range(cls, value: list[float]) -> list[float]:
+        if not all(0 <= rank <= 100 for rank in value):
+            raise ValueError("metric_percentiles holds a number that is no percentile; use 0 to 100")
+        return value
+
+
+def register(kinds: Commands) -> None:
+    summary = "time a running server, with streamed requests"
+    parser = kinds.add_parser("serve", help=summary, description=summary, usage="%(prog)s [MODEL] [flags]")
+    parser.add_argument("model_argument", nargs="?", metavar="MODEL", help="or give --model")
+    parser.add_argument("--config", type=Path, metavar="FILE", help="a YAML file of any of these settings; flags win")
+    add_flags(parser, "server and workload", ServeBenchSettings)
+    parser.set_defaults(run=run)
+
+
+def run(args: argparse.Namespace) -> int:
+    import asyncio
+
+    from fuseplane.cli.bench_client import measure
+    from fuseplane.cli.bench_report import draw, print_table, summarise
+
+    options = ServeBenchSettings(**read_settings(args, ServeBenchSettings)[0])
+    result_file = _check_files(options)
+    timings, seconds = asyncio.run(measure(options, make_workload(options)))
+    figures = summarise(timings, seconds, options.metric_percentiles)
+    print_table(figures, options.metric_percentiles)
+    for error, count in figures["errors"].items():
+        print(f"{count} failed: {error}", file=sys.stderr)
+    if result_file:
+        settings = json.loads(options.model_dump_json())
+        result_file.write_text(json.dumps(figures | {"settings": settings}, indent=1) + "\n")
+    if options.plot and figures["completed"]:
+        draw(timings, figures, options.metric_percentiles, options.plot)
+    return 1 if figures["failed"] else 0
+
+
+def make_workload(options: ServeBenchSettings) -> list[tuple[str, int]]:
+    """Each request's prompt and output length, the warm-ups first."""
+    rng, words, ratio = random.Random(options.seed), _TEXT.split(), options.random_range_ratio
+
+    def varied(length: int) -> int:
+        return max(1, round(length * rng.uniform(1 - ratio, 1 + ratio)))
+
+    prefix = rng.choices(words, k=options.random_prefix_len)
+    return [
+        (" ".join(prefix + rng.choices(words, k=varied(options.random_input_len))), varied(options.random_output_len))
+        for _ in range(options.num_warmups + options.num_prompts)
+    ]
+
+
+def _check_files(options: ServeBenchSettings) -> Path | None:
+    """Before the run, so that none is lost. Returns the file for the figures."""
+    is_saved = options.save_result or options.result_filename
+    result_file = options.result_dir / (options.result_filename or "bench-serve.json") if is_saved else None
+    for path in filter(None, (result_file, options.plot)):
+        if path.is_dir() or not path.parent.is_dir():
+            raise SettingsError(f"{path} cannot be written; name a file in a folder that exists")
+    if options.plot and options.plot.suffix.lower() not in _PLOT_KINDS:
+        raise SettingsError(f"{options.plot} is not a kind of picture; end its name with {' or '.join(_PLOT_KINDS)}")
+    if options.plot and not find_spec("matplotlib"):
+        raise SettingsError("a plot needs matplotlib; run `pip install matplotlib`")
+    return result_file
