@@ -1,12 +1,12 @@
 """AMD Instinct MI300 (gfx942) and MI350 (gfx950), on AITER where it is installed."""
 
 from fuseplane.backend import Device
-from fuseplane_gpu import collectives
 from fuseplane_gpu.backend import GIB, GpuBackend, Target
 from fuseplane_gpu.declare import Declarations
 from fuseplane_rocm_aiter import fusions, kernels
 from fuseplane_rocm_aiter.adapters import ADAPTERS
-from fuseplane_rocm_aiter.probe import AITER, NAMESPACE, RocmSettings, find_card
+from fuseplane_rocm_aiter.functions import AITER, find_aiter
+from fuseplane_rocm_aiter.probe import NAMESPACE, RocmSettings, find_card
 
 _ALIASES = ("rocm", "rocm_aiter")
 
@@ -21,7 +21,6 @@ def declare(device: Device) -> Declarations:
     declared = kernels.declare(device)
     declared.cells += fusions.CELLS
     declared.defaults += fusions.defaults(device)
-    collectives.all_reduce_fusion(declared, device, AITER, (), dict.fromkeys((2, 4, 6, 8), 64))
     return declared
 
 
@@ -29,4 +28,4 @@ TARGETS = (
     Target(_example("gfx942", "AMD Instinct MI300X", 192, "e4m3fnuz"), _ALIASES, stands_for=_ALIASES),
     Target(_example("gfx950", "AMD Instinct MI350X", 288, "e4m3fn"), _ALIASES),
 )
-BACKEND = GpuBackend(TARGETS, find_card, declare, ADAPTERS, {NAMESPACE: RocmSettings})
+BACKEND = GpuBackend(TARGETS, find_card, declare, ADAPTERS, {NAMESPACE: RocmSettings}, lambda _: bool(find_aiter()))

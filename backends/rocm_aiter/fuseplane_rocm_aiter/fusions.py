@@ -2,12 +2,13 @@
 
 from fuseplane.backend import Default, Device, Setup
 from fuseplane_gpu.declare import FP8_VARIANTS, PASSES, cells
-from fuseplane_rocm_aiter.probe import AITER, uses_triton_gemm
+from fuseplane_rocm_aiter.functions import AITER
+from fuseplane_rocm_aiter.probe import uses_triton_gemm
 
 _PADDED_HIDDEN_SIZE = 2880  # GPT-OSS's
 
 CELLS = (
-    *cells("fuse_attn_quant", {"fp8_static": "ROCM_AITER_UNIFIED_ATTN", "mla_fp8_static": "TRITON_MLA"}),
+    *cells("fuse_attn_quant", {"fp8_static": "ROCM_AITER_UNIFIED_ATTN", "mla_fp8_static": "aiter_mla_decode"}),
     *cells("fuse_rope_kvcache", {"16": "aiter_rope_write_kv"}),
     *cells("fuse_qk_norm_rope_kvcache", {"16": "aiter_qk_norm_rope_write_kv"}),
     *cells("fuse_rope_kvcache_cat_mla", {"16": "aiter_rope_concat_write_latent"}),

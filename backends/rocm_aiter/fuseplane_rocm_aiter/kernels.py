@@ -2,8 +2,8 @@
 
 from functools import partial
 
-from fuseplane.backend import CacheSpec, Device, LinearWeight, Site
-from fuseplane_gpu import own
+from fuseplane.backend import Device, LinearWeight
+from fuseplane_gpu import collectives, own
 from fuseplane_gpu.declare import (
     FP8_VARIANTS,
     Check,
@@ -12,80 +12,137 @@ from fuseplane_gpu.declare import (
     cache_of,
     kernel,
     linear,
-    needs,
     norms_alike,
     quantises,
-    sixteen_bit,
-    type_name,
     whole_query,
     whole_row,
 )
-from fuseplane_rocm_aiter.probe import AITER, uses_triton_gemm
+from fuseplane_rocm_aiter import limits
+from fuseplane_rocm_aiter.adapters import ADAPTERS
+from fuseplane_rocm_aiter.functions import AITER
+from fuseplane_rocm_aiter.limits import calls, calls_for, rows
+from fuseplane_rocm_aiter.probe import uses_triton_gemm
 
-_EXPERT_MULTIPLES = {"gfx942": 128, "gfx950": 256}  # of the hidden size that AITER's experts read
-_PAGED = ("ROCM_AITER_UNIFIED_ATTN", "ROCM_ATTN", "TRITON_ATTN")  # their caches are [blocks, tokens, heads, size]
-_LATENT = ("ROCM_AITER_MLA", "TRITON_MLA")  # theirs are [blocks, tokens, size]
+_UNIFIED, _PAGED, _LATENT = "ROCM_AITER_UNIFIED_ATTN", "ROCM_ATTN", "ROCM_AITER_MLA"
+_STATIC = ("fp8_static",)
+_ALL_REDUCE_MIB = dict.fromkeys((2, 4, 8), 64)  # AITER takes 6 ranks too, but itself never fuses the norm there
+_aiter = partial(kernel, priority=10, package=ADAPTERS)
 
 
 def declare(device: Device) -> Declarations:
-    declared = own.declare(device, mla_writes=("fp8_static",))
-    aiter = (needs(device, AITER), sixteen_bit)
-    attention(declared, "ROCM_AITER_UNIFIED_ATTN", *aiter, writes=["fp8_static"], priority=20)
-    attention(declared, "ROCM_ATTN", *aiter, _no_window, writes=["fp8_static"], priority=10)
-    attention(declared, "ROCM_AITER_MLA", *aiter, is_mla=True, priority=10)
-
-    def padded(weight: LinearWeight) -> int:
-        return weight.in_features + -weight.in_features % _EXPERT_MULTIPLES[device.architecture]
-
-    def asked_for(_: LinearWeight) -> str | None:
-        return None if uses_triton_gemm(device) else "additional_config.rocm.use_triton_gemm is off"
-
-    aiter_linear = partial(linear, consumes=partial(own.calibrated, device), priority=10)
-    declared.linear += [
-        aiter_linear("aiter_triton_gemm", own.dense, asked_for, *aiter),
-        aiter_linear("aiter_fp8_linear", own.activations(device, *FP8_VARIANTS[:2]), own.whole_row_scales, *aiter),
-        aiter_linear("aiter_fp8_block_linear", own.activations(device, "fp8_group"), own.square_blocks, *aiter),
-        aiter_linear("aiter_experts", own.experts, _expert_scheme, *aiter, serves_experts=True, input_width=padded),
-    ]
-
-    def aiter_kernel(name: str, op: str, *checks: Check) -> None:
-        declared.kernels.append(kernel(f"aiter_{name}", op, *aiter, *checks, priority=10))
-
-    fp8, paged = quantises(*FP8_VARIANTS, power_of_two=False), cache_of(*_PAGED)
-    aiter_kernel("rms_norm", "rms_norm", whole_row, norms_alike)
-    aiter_kernel("quantize", "quantize", fp8)
-    aiter_kernel("rms_norm_quant", "rms_norm_quant", fp8, whole_row, norms_alike)
-    aiter_kernel("rms_norm_quant", "add_rms_norm_quant", fp8, whole_row, norms_alike)
-    aiter_kernel("silu_and_mul_quant", "silu_and_mul_quant", quantises("fp8_group", power_of_two=False))
-    aiter_kernel("rope_write_kv", "rope_write_kv", paged, _rope_limits)
-    aiter_kernel("qk_norm_rope_write_kv", "qk_norm_rope_write_kv", paged, norms_alike)
-    aiter_kernel("rope_concat_write_latent", "rope_concat_write_latent", cache_of(*_LATENT))
-    aiter_kernel("add_rms_norm_pad", "add_rms_norm_pad", whole_row, norms_alike)
-    aiter_kernel("dual_rms_norm", "dual_rms_norm", norms_alike)
-    aiter_kernel("dual_rms_norm", "dual_rms_norm_quant", quantises("fp8_token", power_of_two=False), norms_alike)
-    declared.kernels += [
-        kernel("triton_rope_write_kv", "rope_write_kv", paged),
-        kernel("triton_rope_concat_write_latent", "rope_concat_write_latent", cache_of(*_LATENT)),
-        kernel("triton_add_rms_norm_pad", "add_rms_norm_pad", whole_row, norms_alike),
-        kernel("triton_dual_rms_norm", "dual_rms_norm", norms_alike),
-        kernel("triton_dual_rms_norm", "dual_rms_norm_quant", quantises("fp8_token"), whole_query, norms_alike),
-    ]
+    declared = own.declare(device, mla_writes=_STATIC)
+    own.fused_kernels(declared, paged=(_UNIFIED, _PAGED, "TRITON_ATTN"), latent=(_LATENT, "TRITON_MLA"))
+    for part in (_attention, _rope, _norms, _products, _experts, _all_reduce):
+        part(declared, device)
     return declared
 
 
-def _no_window(cache: CacheSpec) -> str | None:
-    return "it has no sliding window" if any(layer.window for layer in cache.layers) else None
+def _attention(into: Declarations, device: Device) -> None:
+    """The last two backends run our kernel on their caches, but for the decode steps of sites that AITER takes."""
+    backend = partial(attention, into, writes=_STATIC, priority=10, package=ADAPTERS)
+    backend(_UNIFIED, calls(device, "unified_attention"), limits.paged_cache(16), limits.unified_heads, priority=20)
+    backend(_PAGED, calls(device), limits.paged_cache(16, 32))
+    backend(_LATENT, calls(device), limits.latent_cache, is_mla=True)
+    decode = (cache_of(_LATENT), calls(device, "mla_decode_fwd"), limits.latent_decode)
+    paged = (cache_of(_PAGED), calls(device, "paged_attention_v1"), limits.paged_decode)
+    into.kernels += [
+        _aiter("aiter_paged_decode", "attention", *paged),
+        _aiter("aiter_mla_decode", "latent_attention", *decode, priority=20),
+        _aiter("aiter_mla_decode", "latent_attention_quant", *decode, quantises(*_STATIC), priority=20),
+        _aiter(_LATENT, "latent_attention", cache_of(_LATENT)),
+    ]
 
 
-def _expert_scheme(weight: LinearWeight) -> str | None:
-    scheme = weight.scheme
-    return f"it does not take {scheme}" if scheme and scheme.element not in ("fp8", "mxfp4") else None
+def _rope(into: Declarations, device: Device) -> None:
+    def add(op: str, function: str, *checks: Check) -> None:
+        into.kernels.append(_aiter(f"aiter_{op}", op, calls(device, function), *checks))
+
+    paged = cache_of(_UNIFIED, _PAGED)
+    add("rope_write_kv", "fused_qk_rope_reshape_and_cache", paged, limits.rope)
+    add("qk_norm_rope_write_kv", "fused_qk_norm_rope_cache_pts_quant_shuffle", paged, norms_alike, limits.norm_and_rope)
+    add("rope_concat_write_latent", "fused_qk_rope_cat_and_cache_mla", cache_of(_LATENT), limits.rope)
 
 
-def _rope_limits(site: Site) -> str | None:
-    size = site.args["head_size"]
-    if type_name(site.args["key"]) == "float16":
-        return "it refuses a float16 cache"
-    if size & (size - 1):
-        return f"it takes a head size that is a power of two, not {size}"
-    return None if site.args["cos_sin"].size == size else "it rotates whole heads only"
+def _norms(into: Declarations, device: Device) -> None:
+    def add(name: str, op: str, *checks: Check) -> None:
+        into.kernels.append(_aiter(f"aiter_{name}", op, *checks))
+
+    writes, norm = partial(quantises, power_of_two=False), (whole_row, norms_alike)
+    fp8, dual = writes(*FP8_VARIANTS), (whole_query, norms_alike, rows(8192))
+    quantizers = calls_for(
+        device,
+        fp8_static="static_per_tensor_quant",
+        fp8_token="dynamic_per_token_scaled_quant",
+        fp8_group="per_group_quant_hip",
+    )
+    triton = {"fp8_static": "fused_rms_fp8_per_tensor_static_quant", "fp8_group": "fused_rms_fp8_group_quant"}
+    for op, by_token in {
+        "rms_norm_quant": "rmsnorm2d_fwd_with_dynamicquant",
+        "add_rms_norm_quant": "rmsnorm2d_fwd_with_add_dynamicquant",
+    }.items():
+        add("rms_norm_quant", op, fp8, calls_for(device, fp8_token=by_token, **triton), *norm, rows())
+    add("rms_norm", "rms_norm", calls(device, "rms_norm"), *norm, rows())
+    add("quantize", "quantize", fp8, quantizers, rows(), limits.whole_groups)
+    add("silu_and_mul_quant", "silu_and_mul_quant", calls(device, "act_mul_and_fp8_group_quant"), writes("fp8_group"))
+    add("add_rms_norm_pad", "add_rms_norm_pad", calls(device, "fused_add_rmsnorm_pad"), *norm)
+    add("dual_rms_norm", "dual_rms_norm", calls(device, "fused_qk_rmsnorm"), *dual)
+    by_token_too = (calls(device, "fused_qk_rmsnorm_per_token_quant"), writes("fp8_token"))
+    add("dual_rms_norm", "dual_rms_norm_quant", *by_token_too, *dual)
+
+
+def _products(into: Declarations, device: Device) -> None:
+    def asked_for(_: LinearWeight) -> str | None:
+        return None if uses_triton_gemm(device) else "additional_config.rocm.use_triton_gemm is off"
+
+    product = partial(linear, consumes=partial(own.calibrated, device), priority=10, package=ADAPTERS)
+    into.linear += [
+        product("aiter_triton_gemm", own.dense, asked_for, calls(device, "gemm_a16w16")),
+        product(
+            "aiter_fp8_linear",
+            own.activations(device, "fp8_static", "fp8_token"),
+            own.whole_row_scales,
+            calls(device, "gemm_a8w8_CK", "gemm_a8w8_bpreshuffle", "shuffle_weight"),
+            limits.fp8_product,
+        ),
+        product(
+            "aiter_fp8_block_linear",
+            own.activations(device, "fp8_group"),
+            own.square_blocks,
+            calls(device, "gemm_a8w8_blockscale_bpreshuffle", "shuffle_weight"),
+            limits.fp8_product,
+            limits.block_product,
+        ),
+    ]
+
+
+def _experts(into: Declarations, device: Device) -> None:
+    def has_biases(weight: LinearWeight) -> str | None:
+        return None if weight.has_bias else "it is for experts with biases, as GPT-OSS has"
+
+    def packed_by(*names: str) -> Check:
+        return lambda site: None if site.linear_kernel in names else "another kernel packed the weights"
+
+    plain = next(one for one in into.linear if one.name == "triton_experts")
+    functions = calls(device, "fused_moe", "shuffle_weight", "e8m0_shuffle", "ActivationType", "QuantType")
+    padded = partial(
+        linear,
+        consumes=plain.consumes,
+        serves_experts=True,
+        input_width=partial(limits.padded_hidden, device),
+        package=ADAPTERS,
+    )
+    into.linear += [
+        padded("aiter_experts", own.experts, functions, limits.experts(device), priority=10),
+        padded("triton_padded_experts", plain.declines, has_biases, priority=5),
+    ]
+    into.kernels += [
+        _aiter("aiter_experts", "experts", packed_by("aiter_experts"), limits.mixture),
+        _aiter("triton_padded_experts", "experts", packed_by("aiter_experts", "triton_padded_experts"), priority=5),
+    ]
+
+
+def _all_reduce(into: Declarations, device: Device) -> None:
+    collectives.all_reduce_fusion(into, device, AITER, (), _ALL_REDUCE_MIB, ADAPTERS)
+    shared = into.kernels.pop()
+    checks = (shared.declines, calls(device, "CustomAllreduce"), rows(16384))
+    into.kernels.append(_aiter(shared.name, shared.op, *checks))

@@ -1,0 +1,73 @@
+"""What the caches that AITER reads add to ours, whose kernels still write them and can attend on them."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from fuseplane.backend import CacheSpec, Runtime, Step
+from fuseplane_gpu.triton_kernels import attention
+from fuseplane_rocm_aiter.adapters.device import clear_tails_kernel
+from fuseplane_rocm_aiter.adapters.library import Aiter, share_memory
+
+
+@dataclass(frozen=True)
+class Bounds:
+    """What AITER is told of a step as numbers. In a graph they hold for every step that replays it."""
+
+    num_seqs: int
+    longest_query: int
+    longest_context: int
+
+    @property
+    def is_decode(self) -> bool:
+        return self.longest_query == 1
+
+
+class AiterCache(attention.Cache):
+    def __init__(self, spec: CacheSpec, runtime: Runtime) -> None:
+        super().__init__(spec, runtime)
+        self.aiter = Aiter(runtime)
+
+    def plan(self, step: Step) -> None:
+        super().plan(step)
+        self.padding = self.aiter.runtime.padding(step)
+        if self.padding.records_attention:
+            size = self.padding.num_tokens
+            longest_query = 1 if self.padding.is_decode else size
+            self.bounds = Bounds(min(size, self.spec.max_seqs), longest_query, self.spec.max_context)
+        else:
+            count, host = step.num_seqs, step.on_host
+            queries, contexts = host.query_starts[: count + 1].diff().tolist(), host.context_lens[:count].tolist()
+            self.bounds = Bounds(count, max(queries, default=0), max(contexts, default=0))
+
+
+class HeadCache(AiterCache):
+    """Keys and values in AITER's flash layout, [blocks, tokens, heads, size], with a stride between blocks."""
+
+    def allocate(self, num_blocks: int, num_swap_blocks: int) -> None:
+        super().allocate(num_blocks, num_swap_blocks)
+        factor, device = self._scale_factor, self.blocks.device
+        scales = torch.tensor(self.scales if self.spec.fp8 else [(1.0, 1.0)] * len(self.scales), device="cpu") * factor
+        self.host_scales = [pair.split(1) for pair in scales]
+        self.device_scales = [pair.split(1) for pair in scales.to(device)]
+        self._wide_positions, self._wide_slots = torch.zeros(2, self.spec.max_tokens, dtype=torch.int64, device=device)
+
+    def plan(self, step: Step) -> None:
+        super().plan(step)
+        count, self._positions = step.num_tokens, step.positions
+        self._wide_positions[:count] = step.positions[:count]
+        self._wide_slots[:count] = step.slots[:count]
+        self._wide_slots[count : self.padding.num_tokens].fill_(-1)
+        # AITER reads a last block whole and weighs the rest by zero, so a NaN that another request left would spread.
+        parts, layer = self.blocks.view(torch.uint8), self.spec.layers[0]
+        width = layer.num_kv_heads * layer.head_size * self.blocks.itemsize
+        clear_tails_kernel[step.num_seqs, 2 * len(self.spec.layers)](
+            parts, self.sequences, parts.stride(0), width, self.spec.block_size, 4096
+        )
+
+    def wide_indices(self, positions: Tensor) -> tuple[Tensor, Tensor]:
+        """These positions and their tokens' slots as int64, for the HIP kernels. The step's own are converted once."""
+        count = len(positions)
+        wide = self._wide_positions[:count] if share_memory(positions, self._positions) else positions.long()
+        return wide, self._wide_slots[:count]

@@ -1,0 +1,52 @@
+"""ROCM_AITER_MLA: a latent cache in which each layer's slots are one flat table, as AITER's kernels address them."""
+
+import torch
+
+from fuseplane.backend import Step
+from fuseplane_gpu.triton_kernels.attention import latent_attention, latent_attention_quant
+from fuseplane_gpu.triton_kernels.operands import ceil_div
+from fuseplane_rocm_aiter.adapters.cache import AiterCache
+from fuseplane_rocm_aiter.adapters.device import list_slots_kernel
+from fuseplane_rocm_aiter.limits import MLA_SIZES
+
+__all__ = ["Cache", "latent_attention", "latent_attention_quant"]
+_TILE = 1024  # slots
+_MOST_SPLITS = 16  # of a context, in AITER's decode
+
+
+class Cache(AiterCache):
+    @property
+    def workspace_bytes(self) -> int:
+        layer = self.spec.layers[0]
+        splits = self.spec.max_seqs * _MOST_SPLITS * layer.num_heads * (layer.value_size + 1)
+        return super().workspace_bytes + 4 * (splits + self._num_listed)
+
+    @property
+    def _num_listed(self) -> int:
+        """Only at DeepSeek's sizes can AITER's decode run, which wants a list of every context's slots."""
+        layer = self.spec.layers[0]
+        return self.spec.max_seqs * self.spec.max_context * ((layer.latent_size, layer.head_size) == MLA_SIZES)
+
+    def allocate(self, num_blocks: int, num_swap_blocks: int) -> None:
+        super().allocate(0, num_swap_blocks)
+        spec, device = self.spec, self.blocks.device
+        page = (spec.block_size, 1, spec.layers[0].head_size)
+        layers = self.blocks.new_empty(len(spec.layers), num_blocks, *page)
+        self._parts = [(one,) for one in layers]
+        self.blocks = layers.flatten(2).transpose(0, 1)
+        self._swapped = self._swapped.unflatten(1, self.blocks.shape[1:])
+        self.unit_scale = torch.ones(1, device=device)
+        self.listed_slots = torch.zeros(self._num_listed, dtype=torch.int32, device=device)
+        self.list_starts = torch.zeros(spec.max_seqs + 1, dtype=torch.int32, device=device)
+        self.last_page_lens = torch.ones(spec.max_seqs, dtype=torch.int32, device=device)  # a page is one slot
+
+    def plan(self, step: Step) -> None:
+        super().plan(step)
+        if not (self.bounds.is_decode and self._num_listed):
+            return
+        count, starts = step.num_seqs, self.list_starts
+        torch.cumsum(step.context_lens[:count], 0, dtype=torch.int32, out=starts[1 : count + 1])
+        starts[count + 1 : self.bounds.num_seqs + 1] = starts[count]
+        list_slots_kernel[count, min(ceil_div(self.bounds.longest_context, _TILE), 8)](
+            self.listed_slots, starts, self.sequences, self.spec.block_size, _TILE
+        )

@@ -1,0 +1,44 @@
+"""MLA's decode steps in AITER's assembly. Our kernel runs other steps, and our product expands the latents."""
+
+from torch import Tensor
+
+from fuseplane.backend import AttentionLayer, QuantScheme
+from fuseplane_gpu.triton_kernels.attention import head_product
+from fuseplane_rocm_aiter.adapters.latent import Cache
+
+
+def latent_attention(
+    query: Tensor, written: Tensor, cache: Cache, layer: AttentionLayer, value_weight: Tensor
+) -> Tensor:
+    return head_product(_mixed(query, cache, layer), value_weight).data
+
+
+def latent_attention_quant(
+    query: Tensor,
+    written: Tensor,
+    cache: Cache,
+    layer: AttentionLayer,
+    value_weight: Tensor,
+    scheme: QuantScheme,
+    scale: Tensor | None,
+) -> tuple[Tensor, Tensor]:
+    return head_product(_mixed(query, cache, layer), value_weight, scheme, scale).quantized
+
+
+def _mixed(query: Tensor, cache: Cache, layer: AttentionLayer) -> Tensor:
+    if not cache.bounds.is_decode:
+        return cache.attend(layer, query, None)
+    count, out = cache.bounds.num_seqs, query.new_empty(len(query), layer.num_heads, layer.value_size)
+    cache.aiter.mla_decode_fwd(
+        query[:count].contiguous().unflatten(1, (layer.num_heads, layer.head_size)),
+        cache.pages(layer).key_data.view(-1, 1, 1, layer.head_size),
+        out[:count],
+        qo_indptr=cache.sequences.query_starts[: count + 1],
+        kv_indptr=cache.list_starts[: count + 1],
+        kv_indices=cache.listed_slots[: count * cache.bounds.longest_context],  # its length sets the number of splits
+        kv_last_page_lens=cache.last_page_lens[:count],
+        max_seqlen_q=1,
+        page_size=1,
+        sm_scale=layer.scale,
+    )
+    return out.flatten(1)
