@@ -54,7 +54,7 @@ FUNCTIONS = {
 def find_aiter() -> Path | None:
     """The folder of AMD's package. PyPI's `aiter` is another, for asynchronous iterators."""
     spec = find_spec(AITER)
-    folders = map(Path, spec and spec.submodule_search_locations or ())
+    folders = map(Path, (spec and spec.submodule_search_locations) or ())
     return next((folder for folder in folders if (folder / "ops" / "triton").is_dir()), None)
 
 

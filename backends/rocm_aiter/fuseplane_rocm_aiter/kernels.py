@@ -1,5 +1,6 @@
 """AITER's kernels with the sites that each accepts, over the ones that every GPU has."""
 
+from collections.abc import Callable
 from functools import partial
 
 from fuseplane.backend import Device, LinearWeight
@@ -119,6 +120,9 @@ def _experts(into: Declarations, device: Device) -> None:
     def has_biases(weight: LinearWeight) -> str | None:
         return None if weight.has_bias else "it is for experts with biases, as GPT-OSS has"
 
+    def added_bytes(grown: Callable[[Device, LinearWeight], LinearWeight], weight: LinearWeight) -> int:
+        return grown(device, weight).num_bytes - weight.num_bytes
+
     def packed_by(*names: str) -> Check:
         return lambda site: None if site.linear_kernel in names else "another kernel packed the weights"
 
@@ -131,9 +135,10 @@ def _experts(into: Declarations, device: Device) -> None:
         input_width=partial(limits.padded_hidden, device),
         package=ADAPTERS,
     )
+    sides, inputs = (partial(added_bytes, grown) for grown in (limits.padded_sides, limits.padded_inputs))
     into.linear += [
-        padded("aiter_experts", own.experts, functions, limits.experts(device), priority=10),
-        padded("triton_padded_experts", plain.declines, has_biases, priority=5),
+        padded("aiter_experts", own.experts, functions, limits.experts(device), priority=10, padded_bytes=sides),
+        padded("triton_padded_experts", plain.declines, has_biases, priority=5, padded_bytes=inputs),
     ]
     into.kernels += [
         _aiter("aiter_experts", "experts", packed_by("aiter_experts"), limits.mixture),

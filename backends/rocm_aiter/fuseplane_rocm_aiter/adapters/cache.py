@@ -13,11 +13,13 @@ from fuseplane_rocm_aiter.adapters.library import Aiter, share_memory
 
 @dataclass(frozen=True)
 class Bounds:
-    """What AITER is told of a step as numbers. In a graph they hold for every step that replays it."""
+    """What AITER is told of a step as numbers. In a graph they hold for every step that replays it.
+
+    It is always told the longest context that there can be, so that a long one builds no kernel that warm-up did not.
+    """
 
     num_seqs: int
     longest_query: int
-    longest_context: int
 
     @property
     def is_decode(self) -> bool:
@@ -35,11 +37,10 @@ class AiterCache(attention.Cache):
         if self.padding.records_attention:
             size = self.padding.num_tokens
             longest_query = 1 if self.padding.is_decode else size
-            self.bounds = Bounds(min(size, self.spec.max_seqs), longest_query, self.spec.max_context)
+            self.bounds = Bounds(min(size, self.spec.max_seqs), longest_query)
         else:
-            count, host = step.num_seqs, step.on_host
-            queries, contexts = host.query_starts[: count + 1].diff().tolist(), host.context_lens[:count].tolist()
-            self.bounds = Bounds(count, max(queries, default=0), max(contexts, default=0))
+            queries = step.on_host.query_starts[: step.num_seqs + 1].diff().tolist()
+            self.bounds = Bounds(step.num_seqs, max(queries, default=0))
 
 
 class HeadCache(AiterCache):

@@ -47,6 +47,6 @@ class Cache(AiterCache):
         count, starts = step.num_seqs, self.list_starts
         torch.cumsum(step.context_lens[:count], 0, dtype=torch.int32, out=starts[1 : count + 1])
         starts[count + 1 : self.bounds.num_seqs + 1] = starts[count]
-        list_slots_kernel[count, min(ceil_div(self.bounds.longest_context, _TILE), 8)](
+        list_slots_kernel[count, min(ceil_div(self.spec.max_context, _TILE), 8)](
             self.listed_slots, starts, self.sequences, self.spec.block_size, _TILE
         )

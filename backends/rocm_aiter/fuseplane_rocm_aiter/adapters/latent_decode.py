@@ -35,7 +35,7 @@ def _mixed(query: Tensor, cache: Cache, layer: AttentionLayer) -> Tensor:
         out[:count],
         qo_indptr=cache.sequences.query_starts[: count + 1],
         kv_indptr=cache.list_starts[: count + 1],
-        kv_indices=cache.listed_slots[: count * cache.bounds.longest_context],  # its length sets the number of splits
+        kv_indices=cache.listed_slots[: count * cache.spec.max_context],  # its length sets the number of splits
         kv_last_page_lens=cache.last_page_lens[:count],
         max_seqlen_q=1,
         page_size=1,

@@ -50,7 +50,10 @@ def experts(
 
 def _padded(part: LinearTensors, width: int, spec: LinearWeight) -> LinearTensors:
     scheme = spec.scheme
-    depth, groups = spec.in_features * (scheme.bits if scheme else 8) // 8, scheme and scheme.num_groups(spec.in_features)
+    depth, groups = (
+        spec.in_features * (scheme.bits if scheme else 8) // 8,
+        scheme and scheme.num_groups(spec.in_features),
+    )
     shapes = {"weight": (width, depth), "bias": (width,), "scales": (width, groups), "zeros": (width, groups)}
     grown = {}
     for name, shape in shapes.items():

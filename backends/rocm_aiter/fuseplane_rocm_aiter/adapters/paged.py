@@ -15,28 +15,28 @@ _PARTITION = 256  # keys
 class Cache(HeadCache):
     @property
     def workspace_bytes(self) -> int:
-        most = (self.decode_bytes(layer, self.spec.max_seqs, self.spec.max_context) for layer in self.spec.layers)
+        most = (self.decode_bytes(layer, self.spec.max_seqs) for layer in self.spec.layers)
         return max(super().workspace_bytes, *most)
 
-    def decode_bytes(self, layer: AttentionLayer, num_seqs: int, context: int) -> int:
-        partitions = num_seqs * layer.num_heads * ceil_div(context, _PARTITION)
+    def decode_bytes(self, layer: AttentionLayer, num_seqs: int) -> int:
+        partitions = num_seqs * layer.num_heads * ceil_div(self.spec.max_context, _PARTITION)
         return partitions * (layer.head_size * self.spec.dtype.itemsize + 8)
 
 
 def attention(query: Tensor, written: Tensor, cache: Cache, layer: AttentionLayer, sinks: None) -> Tensor:
     if not cache.bounds.is_decode:
         return cache.attend(layer, query, sinks)
-    count, context = cache.bounds.num_seqs, cache.bounds.longest_context
+    count = cache.bounds.num_seqs
     pages, out, heads = cache.pages(layer), query.new_empty(query.shape), (layer.num_heads, layer.head_size)
     key_scale, value_scale = cache.device_scales[layer.index]
     cache.aiter.paged_attention_v1(
         out[:count].unflatten(1, heads),
-        query.new_empty(cache.decode_bytes(layer, count, context), dtype=torch.uint8),
+        query.new_empty(cache.decode_bytes(layer, count), dtype=torch.uint8),
         *(query[:count].unflatten(1, heads), pages.key_data, pages.value_data, layer.scale),
         block_tables=cache.sequences.block_tables[:count],
         cu_query_lens=None,
         context_lens=cache.sequences.context_lens[:count],
-        max_context_len=context,
+        max_context_len=cache.spec.max_context,
         alibi_slopes=None,
         kv_cache_dtype="fp8" if cache.spec.fp8 else "auto",
         kv_cache_layout="NHD",

@@ -41,7 +41,7 @@ class Cache(HeadCache):
             cu_seqlens_q=sequences.query_starts[: count + 1],
             max_seqlen_q=self.bounds.longest_query,
             seqused_k=sequences.context_lens[:count],
-            max_seqlen_k=self.bounds.longest_context,
+            max_seqlen_k=self.spec.max_context,
             softmax_scale=layer.scale,
             causal=True,
             window_size=(layer.window - 1, 0) if layer.window else (-1, -1),

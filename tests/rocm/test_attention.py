@@ -1,0 +1,156 @@
+"""The three attention backends and the fused writes to their caches, against the reference cache."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from gpu.cards import layer_of
+from rocm.cards import Caches, assert_a_step_apart, assert_quantized_near
+
+from fuseplane import ops
+from fuseplane_gpu.runtime import Padding
+from support.native import assert_rounding_apart
+
+UNIFIED, PAGED, MLA = "ROCM_AITER_UNIFIED_ATTN", "ROCM_ATTN", "ROCM_AITER_MLA"
+MIXED, DECODE = [(0, 3), (20, 21), (14, 18)], [(16, 17), (2, 3), (31, 32)]
+HEADS, LATENT = layer_of(4, 2, 64), replace(layer_of(16, 1, 576, latent_size=512), scale=0.07)
+BF16, FP16 = torch.bfloat16, torch.float16
+NOTHING = torch.empty(0, 0)  # as a write's receipt
+
+
+def rotation(caches, size, interleaved):
+    angles = torch.rand(caches.spec.max_context, size // 2) * 6
+    table, positions = torch.cat((angles.cos(), angles.sin()), dim=1), caches.step.positions[: caches.step.num_tokens]
+    return {"positions": positions, "cos_sin": table, "head_size": size, "interleaved": interleaved}
+
+
+def assert_same_write(caches, results):
+    (query, receipt), (expected, _) = results
+    assert_rounding_apart(query, expected)
+    assert receipt.shape == (len(query), 0)
+    if caches.spec.fp8:
+        assert_a_step_apart(*caches.written())
+    else:
+        assert_rounding_apart(*caches.written(), caches.dtype)
+
+
+@pytest.mark.parametrize(
+    ("layer", "chunks", "dtype", "settings"),
+    [
+        (layer_of(6, 2, 32), MIXED, FP16, {}),
+        (HEADS, DECODE, BF16, {"block_size": 32}),
+        (HEADS, MIXED, BF16, {"fp8": True, "block_size": 64}),
+        (layer_of(4, 1, 16, window=9, softcap=1.5), MIXED, BF16, {}),
+        (layer_of(2, 1, 16), DECODE, BF16, {"max_context": 1024}),
+    ],
+    ids=["mixed", "decode", "FP8 cache", "window and soft cap", "split"],
+)
+def test_unified_attention(any_card, layer, chunks, dtype, settings):
+    caches = Caches(any_card, UNIFIED, layer, dtype, chunks, **settings).write()
+    for sinks in (None, (torch.randn(layer.num_heads) + 2).to(dtype)):
+        query = caches.query()
+        assert_rounding_apart(*(cache.attend(caches.layer, query, sinks) for cache in caches.both))
+    assert any_card.library.called == ["unified_attention"] * 2
+
+
+@pytest.mark.parametrize(("backend", "calling"), [(UNIFIED, "unified_attention"), (PAGED, None)])
+def test_fp8_output(any_card, backend, calling):
+    caches, scheme = Caches(any_card, backend, HEADS, BF16, MIXED).write(), any_card.scheme("fp8_static")
+    form = {"scheme": scheme, "scale": any_card.static_scale(scheme, 0.02)}
+    results = caches.on_both(ops.attention_quant, calling, query=caches.query(), written=NOTHING, sinks=None, **form)
+    assert_quantized_near(*results, **form)
+
+
+@pytest.mark.parametrize(
+    ("layer", "chunks", "dtype", "fp8", "calling"),
+    [
+        (HEADS, DECODE, FP16, False, "paged_attention_v1"),
+        (replace(HEADS, window=20, softcap=2.0), DECODE, BF16, True, "paged_attention_v1"),
+        (HEADS, MIXED, BF16, False, None),
+    ],
+    ids=["decode", "FP8 cache, window and soft cap", "mixed"],
+)
+def test_paged_decode(card, layer, chunks, dtype, fp8, calling):
+    caches = Caches(card, PAGED, layer, dtype, chunks, fp8=fp8).write()
+    assert_rounding_apart(*caches.on_both(ops.attention, calling, query=caches.query(), written=NOTHING))
+
+
+@pytest.mark.parametrize(("chunks", "calling"), [(DECODE, "mla_decode_fwd"), ([(3, 5)], None)], ids=["decode", "chunk"])
+def test_latent_attention(card, chunks, calling):
+    caches, scheme = Caches(card, MLA, LATENT, BF16, chunks).write(), card.scheme("fp8_static")
+    args = {"query": caches.query(), "written": NOTHING, "value_weight": (torch.randn(16, 8, 512) / 20).to(BF16)}
+    assert_rounding_apart(*caches.on_both(ops.latent_attention, calling, **args))
+    form = {"scheme": scheme, "scale": card.static_scale(scheme, 0.02)}
+    assert_quantized_near(*caches.on_both(ops.latent_attention_quant, calling, **args, **form), **form)
+
+
+@pytest.mark.parametrize(("backend", "layer"), [(UNIFIED, HEADS), (MLA, layer_of(2, 1, 48, latent_size=32))])
+def test_blocks_are_copied_and_swapped_whole(card, backend, layer):
+    cache = Caches(card, backend, layer, BF16, [(0, 20)]).ours
+    before = cache.blocks.normal_().clone()
+    cache.swap_out([(1, 3)])
+    cache.copy_blocks([(0, 1)])
+    cache.swap_in([(3, 2)])
+    assert torch.equal(cache.blocks, before[[0, 0, 1, 3, 4]])
+    assert cache.blocks[0].numel() * 2 == cache.bytes_per_block
+
+
+@pytest.mark.parametrize("backend", [UNIFIED, PAGED, MLA])
+def test_a_recorded_steps_padding_is_no_sequence(any_card, backend):
+    """As the runtime pads a decode step of three sequences to five."""
+    layer = LATENT if backend == MLA else HEADS
+    caches = Caches(any_card, backend, layer, BF16, DECODE).write()
+    any_card.runtime.padding = lambda _: Padding(5, records_attention=True, is_decode=True)
+    caches.ours.plan(step := caches.step)
+    step.query_starts[4:], step.context_lens[3:], step.block_tables[3:] = 3, 0, 0
+    query, args = (
+        torch.randn(5, layer.num_heads * layer.head_size).to(BF16),
+        {"written": NOTHING, "layer": caches.layer},
+    )
+    if backend == MLA:
+        op, calling, args["value_weight"] = ops.latent_attention, "mla_decode_fwd", torch.randn(16, 8, 512).to(BF16)
+    else:
+        op, calling = ops.attention, "paged_attention_v1"
+    if backend == UNIFIED:
+        actual = caches.ours.attend(caches.layer, query, None)
+    else:
+        actual = any_card.run(op, calling, query=query, cache=caches.ours, **args)
+    assert_rounding_apart(actual[:3], op(query=query[:3], cache=caches.reference, **args))
+
+
+@pytest.mark.parametrize(("fp8", "interleaved"), [(False, False), (True, True)], ids=["BF16", "FP8, interleaved"])
+def test_rope_and_write(any_card, fp8, interleaved):
+    caches = Caches(any_card, UNIFIED, HEADS, BF16, MIXED, fp8=fp8)
+    args = {"query": caches.query(), "key": caches.rows(128), "value": caches.rows(128)}
+    args |= rotation(caches, 64, interleaved)
+    assert_same_write(caches, caches.on_both(ops.rope_write_kv, "fused_qk_rope_reshape_and_cache", **args))
+
+    before = caches.ours.blocks.view(torch.uint8).clone()
+    caches.step.slots.fill_(-1)
+    args["key"] = caches.rows(128)
+    any_card.run(ops.rope_write_kv, "fused_qk_rope_reshape_and_cache", cache=caches.ours, layer=caches.layer, **args)
+    assert torch.equal(caches.ours.blocks.view(torch.uint8), before)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "fp8", "is_split"), [(BF16, False, True), (FP16, False, False), (BF16, True, True)], ids=str
+)
+def test_norms_rope_and_write(card, dtype, fp8, is_split):
+    caches, widths = Caches(card, UNIFIED, HEADS, dtype, MIXED, fp8=fp8), (256, 128, 128)
+    parts = caches.rows(512).contiguous().split(widths, dim=1) if is_split else map(caches.rows, widths)
+    args = dict(zip(("query", "key", "value"), parts, strict=True)) | rotation(caches, 64, not is_split)
+    args |= {f"{name}_weight": (1 + torch.randn(64) / 4).to(dtype) for name in ("query", "key")}
+    args |= {"query_eps": 0.1, "key_eps": 0.1, "round_first": False}
+    if not is_split:
+        args["positions"] = args["positions"] + 3  # not the step's own
+    results = caches.on_both(ops.qk_norm_rope_write_kv, "fused_qk_norm_rope_cache_pts_quant_shuffle", **args)
+    assert_same_write(caches, results)
+
+
+@pytest.mark.parametrize("interleaved", [False, True])
+def test_rope_concat_and_write(any_card, interleaved):
+    caches = Caches(any_card, MLA, layer_of(3, 1, 80, latent_size=64), BF16, MIXED)
+    widths = {"query_latent": 192, "query_rope": 48, "latent": 64, "key_rope": 16}
+    args = {name: caches.rows(width) for name, width in widths.items()} | rotation(caches, 16, interleaved)
+    results = caches.on_both(ops.rope_concat_write_latent, "fused_qk_rope_cat_and_cache_mla", num_heads=3, **args)
+    assert_same_write(caches, results)

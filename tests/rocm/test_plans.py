@@ -1,0 +1,94 @@
+"""What AITER cannot take goes to our kernels, with the reason."""
+
+import re
+from dataclasses import replace
+
+import pytest
+
+from fuseplane.compiler.explain.report import explain
+from fuseplane.compiler.graph import op_nodes
+from fuseplane.config import EngineSettings
+from fuseplane.errors import SettingsError
+from fuseplane_rocm_aiter import fusions
+from fuseplane_rocm_aiter.adapters import ADAPTERS
+from support.plans import NUM_LAYERS, passes, report_of, write_config
+
+FLAGS = {cell.flag for cell in fusions.CELLS}
+MIXTURE = {"first_k_dense_replace": 1}
+
+
+def choices(folder, family, scheme, changes, **settings):
+    """The kernels that are chosen, and the reason for each that is passed over."""
+    plan = explain(EngineSettings(model=write_config(folder, family, scheme, **changes), platform="rocm", **settings))[
+        1
+    ]
+    selector = plan.selector
+    found = [selector.kernel(selector.site(node, op), op) for node, op in op_nodes(plan.ranges[0].graph)]
+    found += [selector.attention, *(selector.linear(one) for one in plan.weights if hasattr(one, "widths"))]
+    reasons = {(name, reason) for one in found for name, reason in one.passed_over.items()}
+    return {one.chosen.name for one in found}, reasons
+
+
+@pytest.mark.parametrize(
+    ("family", "scheme", "changes", "settings", "theirs", "reason", "ours"),
+    [
+        ("Llama", "16", {"dtype": "float16"}, {}, "aiter_rope_write_kv", "float16 cache", "triton_rope_write_kv"),
+        ("Llama", "16", {"head_dim": 48}, {}, "aiter_rope_write_kv", "powers of two", "triton_rope_write_kv"),
+        ("Qwen3", "16", {}, {}, "aiter_qk_norm_rope_write_kv", "not 32", "triton_qk_norm_rope_write_kv"),
+        ("Llama", "16", {}, {"block_size": 8}, "ROCM_AITER_UNIFIED_ATTN", "at least 16", "TRITON_ATTN"),
+        ("Llama", "16", {"hidden_size": 100}, {}, "aiter_rms_norm", "multiple of 8", "triton_rms_norm"),
+        ("Llama", "fp8_group_64", {}, {}, "aiter_fp8_block_linear", "128 by 128", "triton_fp8_block_linear"),
+        ("Llama", "fp8_group", {}, {}, "aiter_fp8_block_linear", "two projections", "triton_fp8_block_linear"),
+        ("DeepseekV3", "16", {}, {}, "aiter_mla_decode", "latent of 512", "ROCM_AITER_MLA"),
+        ("DeepseekV3", "16", {}, {"kv_cache_dtype": "fp8"}, "ROCM_AITER_MLA", "FP8 cache", "TRITON_MLA"),
+        ("DeepseekV3", "fp8_static", MIXTURE, {}, "aiter_experts", "does not take fp8", "triton_experts"),
+        ("GptOss", "16", {}, {}, "aiter_experts", "biases", "triton_padded_experts"),
+        ("GptOss", "16", {}, {"attention_backend": "ROCM_ATTN"}, "aiter_paged_decode", "sinks", "ROCM_ATTN"),
+    ],
+)
+def test_a_limit_of_aiters(tmp_path, family, scheme, changes, settings, theirs, reason, ours):
+    chosen, reasons = choices(tmp_path, family, scheme, changes, **settings)
+    assert ours in chosen
+    assert any(name == theirs and reason in given for name, given in reasons)
+
+
+@pytest.mark.parametrize(("family", "name"), [("Llama", "rope_write_kv"), ("Qwen3", "qk_norm_rope_write_kv")])
+def test_partial_rotary_goes_to_our_kernel(tmp_path, family, name):
+    """No built-in family has it, so the site is made by hand."""
+    plan = explain(EngineSettings(model=write_config(tmp_path, family, head_dim=64), platform="rocm"))[1]
+    node, op = next(pair for pair in op_nodes(plan.ranges[0].graph) if pair[1].name == name)
+    site = plan.selector.site(node, op)
+    assert plan.selector.kernel(site, op).chosen.name == f"aiter_{name}"
+    choice = plan.selector.kernel(
+        replace(site, args=site.args | {"cos_sin": replace(site.args["cos_sin"], size=32)}), op
+    )
+    assert choice.chosen.name == f"triton_{name}"
+    assert choice.passed_over == {f"aiter_{name}": "it rotates whole heads only"}
+
+
+@pytest.mark.parametrize("family", ["Qwen3", "DeepseekV3", "GptOss"])
+def test_without_aiter_each_of_its_kernels_is_passed_over_by_name(tmp_path, family):
+    args = (tmp_path, family, "fp8_token", MIXTURE | {"head_dim": 64})
+    with_it, _ = choices(*args, **passes(*FLAGS))
+    chosen, reasons = choices(*args, without=["aiter"], **passes(*FLAGS))
+    assert not any("aiter" in name.lower() for name in chosen)
+    assert {name for name, _ in reasons} >= {name for name in with_it if "aiter" in name.lower()} != set()
+    assert ("aiter_fp8_linear", "aiter is not installed") in reasons
+
+
+def test_a_backend_that_is_asked_for_and_cannot_serve(tmp_path):
+    with pytest.raises(SettingsError, match="ROCM_ATTN cannot serve, for it takes blocks of 16 to 32 tokens, not 64"):
+        report_of(write_config(tmp_path), "rocm", attention_backend="ROCM_ATTN", block_size=64)
+
+
+def test_padded_weights_declare_their_bytes(tmp_path):
+    plan = explain(EngineSettings(model=write_config(tmp_path, "GptOss"), platform="rocm"))[1]
+    experts = [one for one in plan.weights if getattr(one, "num_experts", 0)]
+    added = sum(plan.selector.linear(one).chosen.padded_bytes(one) for one in experts)
+    assert added == NUM_LAYERS * 3 * 64 * (256 - 160) * 2  # experts, their gate and up rows, added inputs, bytes
+
+
+def test_no_adapter_imports_the_stand_in():
+    sources = [path.read_text() for path in ADAPTERS.folder.glob("*.py")]
+    assert sources
+    assert not any(re.search(r"^\s*(from|import) .*emulator", source, re.MULTILINE) for source in sources)
