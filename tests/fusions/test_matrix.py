@@ -16,15 +16,18 @@ S, T, G, N, H = "fp8_static", "fp8_token", "fp8_group", "nvfp4", "16"
 ROWS = {
     ("fuse_attn_quant", ""): ("Llama", 1, [S, N], [S], [S], [], [S]),
     ("fuse_attn_quant", "mla_"): ("DeepseekV3", 1, [S, G, N], [S, G], [S, G], [], [S]),
-    ("fuse_rope_kvcache", ""): ("Llama", 1, [], [], [], [], [H]),
+    ("fuse_rope_kvcache", ""): ("Llama", 1, [H], [H], [H], [H], [H]),
     ("enable_qk_norm_rope_fusion", ""): ("Qwen3", 1, [H], [H], [H], [H], []),
-    ("fuse_qk_norm_rope_kvcache", ""): ("Qwen3", 1, [], [], [], [], [H]),
-    ("fuse_rope_kvcache_cat_mla", ""): ("DeepseekV3", 1, [], [], [], [], [H]),
+    ("fuse_qk_norm_rope_kvcache", ""): ("Qwen3", 1, [H], [H], [H], [H], [H]),
+    ("fuse_rope_kvcache_cat_mla", ""): ("DeepseekV3", 1, [H], [H], [H], [H], [H]),
     ("fuse_norm_quant", ""): ("Llama", 2, [S, T, G], [S, T, G], [S, T, G], [], [S, T, G]),
     ("fuse_act_quant", ""): ("Llama", 1, [S, N], [S, G], [S, G], [], [G]),
-    ("fuse_act_padding", ""): ("GptOss", 1, [], [], [], [], [H]),
-    ("fuse_mla_dual_rms_norm", ""): ("DeepseekV3", 1, [], [], [], [], [H]),
+    ("fuse_act_padding", ""): ("GptOss", 1, [H], [H], [H], [H], [H]),
+    ("fuse_mla_dual_rms_norm", ""): ("DeepseekV3", 1, [H], [H], [H], [H], [H]),
 }
+# Dashes of the spec that our own kernels fill on NVIDIA, where no level turns them on.
+EXTRA = ("fuse_rope_kvcache", "fuse_qk_norm_rope_kvcache", "fuse_rope_kvcache_cat_mla", "fuse_act_padding")
+EXTRA += ("fuse_mla_dual_rms_norm",)
 CELLS, DASHES = [], []
 for (flag, prefix), (_, _, *columns) in ROWS.items():
     for platform, variants in zip(PLATFORMS, [*columns, columns[-1]], strict=True):
@@ -32,10 +35,23 @@ for (flag, prefix), (_, _, *columns) in ROWS.items():
             (CELLS if variant in variants else DASHES).append((flag, prefix, variant, platform))
 
 
+def is_extra(flag, platform):
+    return flag in EXTRA and platform.startswith("cuda")
+
+
+def as_vendors_want(flag, prefix, platform):
+    """The changes to the model, and the settings, without which the cell's first kernel would decline."""
+    if (flag, prefix, platform) == ("fuse_attn_quant", "", "cuda_sm100"):
+        return {"head_dim": 64}, {"kv_cache_dtype": "fp8"}
+    if prefix and platform.startswith("rocm"):
+        return {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "num_attention_heads": 8, "num_key_value_heads": 8}, {}
+    return {"head_dim": 64} if flag == "fuse_qk_norm_rope_kvcache" else {}, {}
+
+
 def with_dtypes(cells):
     for cell in cells:
         yield *cell, "bfloat16"
-        if cell[2] == H and cell[0] != "fuse_mla_dual_rms_norm":
+        if cell[2] == H and cell[0] != "fuse_mla_dual_rms_norm" and not is_extra(cell[0], cell[3]):
             yield *cell, "float16"
 
 
@@ -49,8 +65,9 @@ def listed():
 @pytest.mark.parametrize(("flag", "prefix", "variant", "platform", "dtype"), list(with_dtypes(CELLS)))
 def test_a_cell_fuses_every_site_and_changes_no_bit(flag, prefix, variant, platform, dtype, listed, make_llm, tmp_path):
     family, per_layer, *_ = ROWS[flag, prefix]
-    model = write_config(tmp_path, family, variant, dtype=dtype)
-    engine, logits = emulated(make_llm, model, platform, **passes(flag))
+    changes, settings = as_vendors_want(flag, prefix, platform)
+    model = write_config(tmp_path, family, variant, dtype=dtype, **changes)
+    engine, logits = emulated(make_llm, model, platform, **passes(flag), **settings)
     first = engine.plan.ranges[0]
     sites = [site for site in first.sites if site.fusion == flag]
     assert [site.outcome for site in sites] == ["fused"] * per_layer * NUM_LAYERS
@@ -58,7 +75,7 @@ def test_a_cell_fuses_every_site_and_changes_no_bit(flag, prefix, variant, platf
     if dtype == "bfloat16":
         assert {site.kernel for site in sites} == {listed[flag, prefix + variant, platform]}
 
-    plain, expected = emulated(make_llm, model, platform, optimization_level=0)
+    plain, expected = emulated(make_llm, model, platform, optimization_level=0, **settings)
     assert not any(op.is_fused for _, op in op_nodes(plain.plan.graph))
     assert torch.equal(logits, expected)
 
@@ -70,8 +87,7 @@ def test_a_dash_fuses_nothing_and_says_why(flag, prefix, variant, platform, tmp_
     for asked in ({}, passes(flag)):
         report = report_of(model, platform, optimization_level=3, **asked)
         sites = sites_of(report, flag)
-        # Where no kernel wants a padded input, there is nothing to pad.
-        assert len(sites) == (0 if flag == "fuse_act_padding" else per_layer * NUM_LAYERS)
+        assert len(sites) == per_layer * NUM_LAYERS
         (summary,) = (one for one in report["fusions"] if one["fusion"] == flag)
         for reason in (summary["reason"], *(site["reason"] for site in sites)):
             assert re.search(r"no cell|and not for|weight-only", reason)
@@ -83,13 +99,28 @@ def test_the_command_lists_exactly_these_cells(command):
     entries = json.loads(command("matrix", "--json").out)
     found = [(one["fusion"], one["variant"], one["platform"]) for one in entries if one["platform"] in PLATFORMS]
     on_one_device = [(flag, prefix + variant, platform) for flag, prefix, variant, platform in CELLS]
-    assert sorted(found) == sorted(on_one_device + COLLECTIVE_CELLS)
+    beyond_the_spec = [("fuse_add_rms_norm", H, platform) for platform in PLATFORMS]
+    assert sorted(found) == sorted(on_one_device + COLLECTIVE_CELLS + beyond_the_spec)
     assert all(one["kernel"] for one in entries)
-    assert all(one["evidence"] == "planned" for one in entries if not one["kernel"].lower().startswith("triton"))
     assert {one["platform"] for one in json.loads(command("matrix", "--json", "--platform", "rocm").out)} == {
         "rocm_gfx942",
         "rocm_gfx950",
     }
+
+
+def test_no_cell_on_a_gpu_is_only_planned(command):
+    entries = [one for one in json.loads(command("matrix", "--json").out) if one["platform"] in PLATFORMS]
+    assert len(entries) >= len(CELLS) + len(COLLECTIVE_CELLS)
+    planned = {one["kernel"] for one in entries if one["evidence"] == "planned"}
+    assert not planned, "after an edit to these kernels, record their evidence again as docs/gpu.md says"
+
+
+@pytest.mark.parametrize("flag", EXTRA)
+def test_no_level_turns_on_an_extra_cell(flag, tmp_path):
+    model = write_config(tmp_path, ROWS[flag, ""][0], hidden_size=2880)
+    for platform in PLATFORMS:
+        fused = sites_of(report_of(model, platform, optimization_level=3), flag, "fused")
+        assert bool(fused) != is_extra(flag, platform)
 
 
 def test_the_table_in_the_docs_is_current(command):

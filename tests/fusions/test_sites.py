@@ -75,7 +75,7 @@ def test_the_longer_fusion_takes_the_site_of_the_shorter(tmp_path):
     taken = sites_of(report_of(model, "rocm"), "fuse_rope_kvcache")
     assert [(site["outcome"], site["layer"]) for site in taken] == [("taken", 0), ("taken", 1)]
     assert "fuse_qk_norm_rope_kvcache" in taken[0]["reason"]
-    for settings in (passes(fuse_qk_norm_rope_kvcache=False), {"disabled_kernels": "aiter_qk_norm_rope_write_kv"}):
+    for settings in (passes(fuse_qk_norm_rope_kvcache=False), {"disabled_kernels": "*_qk_norm_rope_write_kv"}):
         report = report_of(model, "rocm", **settings)
         assert outcomes(report, "fuse_qk_norm_rope_kvcache") == ["declined"] * NUM_LAYERS
         assert outcomes(report, "fuse_rope_kvcache") == ["fused"] * NUM_LAYERS
@@ -215,7 +215,8 @@ def test_any_inner_value_with_another_consumer_is_left_alone(family, scheme, pla
     ],
 )
 def test_quantised_output_needs_a_backend_that_writes_it(platform, scheme, settings, backend, outcome, tmp_path):
-    report = report_of(write_config(tmp_path, scheme=scheme), platform, **settings, **passes("fuse_attn_quant"))
+    model = write_config(tmp_path, scheme=scheme, head_dim=64)
+    report = report_of(model, platform, kv_cache_dtype="fp8", **settings, **passes("fuse_attn_quant"))
     assert report["attention_backend"] == backend
     assert outcomes(report, "fuse_attn_quant") == [outcome] * NUM_LAYERS
 

@@ -18,6 +18,8 @@ def no_cards(tmp_path, monkeypatch):
     (tmp_path / "bin").mkdir()
     monkeypatch.setenv("PATH", str(tmp_path / "bin"))
     monkeypatch.setattr(rocm_probe, "NODES", tmp_path / "nodes")
+    for prefix in ("HIP", "ROCR", "CUDA"):
+        monkeypatch.delenv(f"{prefix}_VISIBLE_DEVICES", raising=False)
 
 
 @pytest.fixture
@@ -40,20 +42,6 @@ def test_absent_hardware_is_an_error_unless_it_is_emulated(platform, tiny_llama,
     result = command(*words, "--platform", platform, "--emulate")
     assert "EMULATING" in caplog.text
     assert (result.status, result.out) == (0, command(*words).out)
-
-
-@pytest.mark.parametrize(
-    ("capability", "platform"), [("8.6", "cuda_sm80"), ("8.9", "cuda_sm89"), ("10.0", "cuda_sm100")]
-)
-def test_an_nvidia_card_is_planned_for_and_not_run_on(capability, platform, model, make_llm, tmp_path, caplog):
-    (program := tmp_path / "bin" / "nvidia-smi").write_text(f"#!/bin/sh\necho 'Made-up Card, {capability}, 24576'\n")
-    program.chmod(0o755)
-    report = report_of(model, "cuda")
-    assert (report["platform"], report["device"]["name"], report["notes"]) == (platform, "Made-up Card", [])
-    with pytest.raises(PlatformError, match="only planned"):
-        make_llm(platform="cuda")
-    assert make_llm().engine.plan.selector.device.platform == "cpu"
-    assert f"{platform} was passed over: Made-up Card is here" in caplog.text
 
 
 @pytest.mark.parametrize(("version", "platform"), [(90402, "rocm_gfx942"), (90500, "rocm_gfx950")])

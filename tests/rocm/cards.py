@@ -16,7 +16,7 @@ from support.native import activations
 
 
 class Card(cards.Card):
-    """`checked[level]` gains each kernel that runs: at `real_level` if real functions answered it, and else as bound."""
+    """`checked` gains each kernel that runs: at `real_level` if a real function answered it, and else as bound."""
 
     def __init__(self, library, checked, real_level, torch_device="cpu", **changes):
         super().__init__(library.architecture, torch_device, [])
@@ -42,6 +42,8 @@ class Card(cards.Card):
         return results
 
     def _describe(self, name, arg):
+        if name == "cache":
+            return arg.spec
         return RopeTable(None, arg.shape[1], len(arg)) if name == "cos_sin" else super()._describe(name, arg)
 
     def on_both(self, op, calling, **args):

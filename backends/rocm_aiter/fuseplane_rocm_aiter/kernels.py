@@ -118,6 +118,8 @@ def _products(into: Declarations, device: Device) -> None:
 
 def _experts(into: Declarations, device: Device) -> None:
     def has_biases(weight: LinearWeight) -> str | None:
+        if weight.scheme and weight.scheme.act_order:
+            return "it does not take act-order"
         return None if weight.has_bias else "it is for experts with biases, as GPT-OSS has"
 
     def added_bytes(grown: Callable[[Device, LinearWeight], LinearWeight], weight: LinearWeight) -> int:
@@ -138,7 +140,7 @@ def _experts(into: Declarations, device: Device) -> None:
     sides, inputs = (partial(added_bytes, grown) for grown in (limits.padded_sides, limits.padded_inputs))
     into.linear += [
         padded("aiter_experts", own.experts, functions, limits.experts(device), priority=10, padded_bytes=sides),
-        padded("triton_padded_experts", plain.declines, has_biases, priority=5, padded_bytes=inputs),
+        padded("triton_padded_experts", own.experts, has_biases, priority=5, padded_bytes=inputs),
     ]
     into.kernels += [
         _aiter("aiter_experts", "experts", packed_by("aiter_experts"), limits.mixture),
