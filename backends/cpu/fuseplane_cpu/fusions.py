@@ -4,6 +4,7 @@ from typing import Any
 
 from fuseplane import ops
 from fuseplane.backend import Cell, Fusion
+from fuseplane_cpu.evidence import with_reports
 from fuseplane_cpu.linear import fused_linear
 
 
@@ -47,7 +48,7 @@ FUSIONS = (
 )
 
 # Each is on from -O1. One that benchmarks/levels.py does not show to pay takes `on_from_level=None`.
-CELLS = (
+CELLS = with_reports(
     Cell("fuse_rope_kvcache", kernel="cpu_rope_write_kv"),
     Cell("fuse_qk_norm_rope_kvcache", kernel="cpu_qk_norm_rope_write_kv"),
     Cell("enable_qk_norm_rope_fusion", kernel="cpu_qk_norm_rope"),

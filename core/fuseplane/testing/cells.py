@@ -1,10 +1,12 @@
 """That a cell of the support matrix fires, that its rewrite changes nothing, and that its kernels agree."""
 
 from collections.abc import Iterator, Sequence
+from itertools import product
 from typing import Any
 
 from fuseplane.backend import Cell
 from fuseplane.compiler.account import SiteReport
+from fuseplane.config.compilation import FUSION_FLAGS
 from fuseplane.testing import steps
 from fuseplane.testing.cases import Case
 from fuseplane.testing.engines import TOGETHER, hold_engine
@@ -37,7 +39,7 @@ def check_cell(subject: Subject, cell: Cell) -> Details:
 
     shortest = min(site.tokens[0] for site in sites)
     tried = [TOGETHER] if shortest <= 16 else [steps.spans_of((shortest, shortest + 2))]
-    settings = fusing((cell.flag,)) | {"tensor_parallel_size": variation.num_ranks, "num_gpu_blocks_override": 300}
+    settings = fusing(variation.flags) | {"tensor_parallel_size": variation.num_ranks, "num_gpu_blocks_override": 300}
     if variation.num_ranks == 1:
         hold_engine(subject, case, settings | {"emulate": True}, tried, tolerance=_REWRITE_TOLERANCE)
     ran += hold_engine(subject, case, settings, tried)["steps"]
@@ -47,9 +49,11 @@ def check_cell(subject: Subject, cell: Cell) -> Details:
 def _firings(
     subject: Subject, cell: Cell, reasons: list[str | None], assumes_libraries: bool
 ) -> Iterator[tuple[Case, Variation, list[SiteReport]]]:
-    """On one rank if it fires there. Only this cell is left to its flag, so that no other can take the credit."""
-    for num_ranks in (2,) if cell.flag in COLLECTIVE_FLAGS else (1, 2) if may_be_collective(cell.flag) else (1,):
-        variation = Variation((cell.flag,), num_ranks, None, (cell.flag, cell.variant), assumes_libraries)
+    """Alone and on one rank, if it fires so. Its flag has only this cell, so that no other can take the credit."""
+    ranks = (2,) if cell.flag in COLLECTIVE_FLAGS else (1, 2) if may_be_collective(cell.flag) else (1,)
+    others = tuple(flag for flag in subject.flags if flag != cell.flag and flag not in COLLECTIVE_FLAGS)
+    for num_ranks, helpers in product(ranks, ((), others) if cell.flag not in FUSION_FLAGS else [()]):
+        variation = Variation((cell.flag, *helpers), num_ranks, None, (cell.flag, cell.variant), assumes_libraries)
         has_fired = False
         for case in _cases(subject, cell):
             plan = subject.plan(case, variation)
@@ -67,7 +71,8 @@ def _cases(subject: Subject, cell: Cell) -> Sequence[Case]:
     variant = cell.variant.removeprefix("mla_")
     cases = [case for case in subject.cases if case.scheme.startswith(variant) or case.family in subject.settings.model]
     if variant == "16" or not any(case.scheme.startswith(variant) for case in cases):
-        cases += [case for case in subject.few_cases if case not in cases]
+        halves = (Case(family, dtype="float16", block_size=64) for family in ("Llama", "Qwen3", "DeepseekV3", "GptOss"))
+        cases = [*subject.few_cases, *halves, Case("DeepseekV3", size="wide")]
 
     def order(case: Case) -> Any:
         return case.size != "round", case.family not in ("Llama", "Qwen3"), case.fp8_cache

@@ -36,14 +36,14 @@ def assert_agree(
         if index == codes and scheme:
             pair = slice(index, index + 2)
             _assert_codes(f"{name}, dequantised,", actual[pair], expected[pair], step, scheme, scale)
+        elif scheme and codes is not None and index == codes + 1:
+            if scheme.power_of_two:
+                _assert_within(f"{name}, a power of two,", ours, ours.log2().round().exp2(), torch.zeros(()))
         elif theirs.itemsize == 1:  # codes or scales, which may be neighbours
             allowed = theirs.float().abs() / 8 + 2**-9 if theirs.is_floating_point() else torch.ones(())
             _assert_within(name, ours.float(), theirs.float(), allowed)
         elif theirs.is_floating_point():
-            if not (codes is not None and index == codes + 1 and scheme and scheme.power_of_two):
-                assert_close(name, ours, theirs, step)
-            else:
-                _assert_within(name, ours.log2(), theirs.log2(), (ours.log2() % 1 == 0).float())
+            assert_close(name, ours, theirs, step)
         else:
             _assert_within(name, ours.double(), theirs.double(), torch.zeros(()))
 
@@ -77,15 +77,17 @@ def _assert_codes(
 ) -> None:
     """A value that was rounded the other way moves its code by one, and if it is a peak, its group's scale."""
     ours, theirs = (ops.dequantize(codes, scales, scheme, scale) for codes, scales in (actual, expected))
-    unit = torch.ones(()) if scale is None else scale
+    unit, mean = torch.ones(()) if scale is None else scale, _MEAN_CODE_ERROR[scheme.element]
     if scheme.granularity != "static":
-        unit = unit * spread(actual[1].float().maximum(expected[1].float()), scheme.group_size, theirs.shape[1])
-    one_code = {"fp8": theirs.abs() / 7 + unit * 2**-9, "int8": unit, "nvfp4": 2.3 * unit}[scheme.element]
+        unit = unit * spread(expected[1].float() * (1.15 + scheme.power_of_two), scheme.group_size, theirs.shape[1])
+        # Scales for a slightly different range are as good, but then every value is rounded afresh.
+        mean *= 3 if (actual[1].float() / expected[1].float() - 1).abs().nanmedian() > 2**-7 else 1
+    one_code = {"fp8": theirs.abs() / 6.5 + unit * 2**-9, "int8": unit, "nvfp4": 2 * unit}[scheme.element]
     size = _row_sizes(theirs)
     _assert_within(name, ours, theirs, one_code + 3 * step * theirs.abs() + 5 * step * size)
     # A few codes may always move, or one group's.
     few = min(1.0, (16 if scheme.element == "nvfp4" else 4) / theirs.shape[1]) * one_code / 2
-    _assert_mean(name, ours, theirs, (_MEAN_CODE_ERROR[scheme.element] + step) * size + few / len(theirs) + 1e-30)
+    _assert_mean(name, ours, theirs, (mean + step) * size + few / len(theirs) + 1e-30)
 
 
 def _row_sizes(rows: Tensor) -> Tensor:

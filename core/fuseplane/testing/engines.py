@@ -18,7 +18,7 @@ from fuseplane.testing.outcome import Details, Failed, Skipped
 from fuseplane.testing.ranks import require_two_devices
 from fuseplane.testing.search import COLLECTIVE_FLAGS
 from fuseplane.testing.steps import Spans
-from fuseplane.testing.subject import Subject, Variation, fusing
+from fuseplane.testing.subject import Subject, Variation, fusing, trusted
 from fuseplane.testing.trials import hold
 
 # As requests, a span is a prompt that ends at its first position, and a token for each of its positions.
@@ -37,7 +37,7 @@ def describe(spans: Spans) -> str:
 @contextmanager
 def engine(subject: Subject, case: Case, **settings: Any) -> Iterator[LLM]:
     defaults = {"num_gpu_blocks_override": 64, "max_logprobs": 1 << 20, "swap_space": 0.05, "worker_timeout": 120}
-    with LLM(**subject.engine_settings(case) | defaults | {"enable_prefix_caching": False} | settings) as llm:
+    with LLM(**subject.engine_settings(case) | defaults | {"enable_prefix_caching": False} | trusted(settings)) as llm:
         yield llm
 
 
@@ -144,7 +144,7 @@ def check_model(subject: Subject, case: Case) -> Details:
 
 
 def check_level(subject: Subject, level: int) -> Details:
-    """With nothing but the level's own settings. Without logprobs the engine may overlap its steps, so that runs too."""
+    """With only the level's own settings. Without logprobs the engine may overlap its steps, so that runs too."""
     case, settings = _usual_case(subject, Case("Qwen3")), {"optimization_level": level} | SMALL_STEPS
     details = hold_engine(subject, case, settings)
     return details if subject.is_emulated else hold_engine(subject, case, settings, [MANY], scores_prompts=False)

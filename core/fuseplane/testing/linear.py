@@ -26,7 +26,7 @@ from fuseplane.testing import steps
 from fuseplane.testing.cases import DTYPES
 from fuseplane.testing.compare import assert_agree
 from fuseplane.testing.outcome import Details
-from fuseplane.testing.rig import describe_weight, weight_step
+from fuseplane.testing.rig import describe_weight, quantises_for_itself, weight_step
 from fuseplane.testing.search import unreached, varied
 from fuseplane.testing.steps import Spans
 from fuseplane.testing.subject import Subject
@@ -139,7 +139,8 @@ class Product:
 
     def calls(self, spans: Spans) -> list[Any]:
         weight, packed, tokens = self._weight, self.packed, steps.tokens_of(spans)
-        x = steps.random_rows(self._seed, "x", tokens, weight.in_features, largest=8).to(weight.dtype)
+        largest = None if quantises_for_itself(weight) else 8
+        x = steps.random_rows(self._seed, "x", tokens, weight.in_features, largest).to(weight.dtype)
         if weight.num_experts:
             return [partial(packed.expert, index, self._placed(x)) for index in (0, weight.num_experts - 1) if tokens]
         x = ops.pad(x, self._kernel.input_width(weight))
@@ -194,5 +195,5 @@ def _random_part(weight: LinearWeight, width: int, source: torch.Generator) -> L
         found["order"] = torch.randperm(depth, generator=source).int()
     if (inputs := scheme.activations) and inputs.has_static_scale:
         room = code_range(inputs) * (448 if inputs.element == "nvfp4" else 1)
-        found["input_scale"] = float(4 + 4 * torch.rand((), generator=source)) / room
+        found["input_scale"] = float(5 + 3 * torch.rand((), generator=source)) / room
     return LinearTensors(codes, bias, **found)

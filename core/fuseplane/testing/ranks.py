@@ -29,7 +29,8 @@ def require_two_ranks(subject: Subject) -> None:
 def check_group(subject: Subject) -> Details:
     """The references of the collective ops stand on the group, so it is held to sums that each rank works out."""
     require_two_ranks(subject)
-    assert (group := subject.group) is not None
+    group = subject.group
+    assert group is not None
 
     def trial(spans: Spans) -> None:
         for dtype in (getattr(torch, name) for name in DTYPES):

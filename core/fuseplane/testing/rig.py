@@ -160,11 +160,12 @@ class Rig:
         site, group = self._found.site, self._subject.group
         # Rows of zeros would make every choice a tie, and huge ones would make attention magnify rounding.
         chooses = any(not spec.dtype.is_floating_point and spec.dtype.itemsize > 1 for spec in site.outputs)
+        first = next((arg for arg in site.args.values() if isinstance(arg, LinearWeight)), None)
         is_plain = chooses or name.startswith("logits") or (self._layer is not None and not self._writes)
+        is_plain = is_plain or bool(first and quantises_for_itself(first))
         largest = None if is_plain else 1 if self._layer else 8
         name += f" {group.rank}" if group and name != "residual" else ""
         rows = steps.random_rows(self._seed, name, tokens, width, largest)
-        first = next((arg for arg in site.args.values() if isinstance(arg, LinearWeight)), None)
         if first and name.split()[0] in ("x", "codes"):
             rows[:, first.in_features :] = 0  # padding
         return rows
@@ -194,9 +195,15 @@ def rounding_step(found: Found) -> float:
     return step * (2 if found.op is ops.experts else 1)
 
 
+def quantises_for_itself(weight: LinearWeight) -> bool:
+    """Experts may scale each row in place of the static scale, which is the same only for rows that suit that scale."""
+    inputs = weight.scheme and weight.scheme.activations
+    return bool(weight.num_experts and inputs and inputs.has_static_scale)
+
+
 def weight_step(weight: LinearWeight, kernel: LinearKernel) -> float:
     if weight.num_experts and (scheme := kernel.consumes(weight)):
-        return INNER_ROUNDING[scheme.element]
+        return max(INNER_ROUNDING[scheme.element], INNER_ROUNDING["fp8"])
     # Beside integer weights, a kernel may round 16-bit activations to 8 bits.
     may_round = weight.scheme and "int" in weight.scheme.element and weight.dtype.itemsize == 2
     return INNER_ROUNDING["int8"] if may_round and not kernel.consumes(weight) else ROUNDING[weight.dtype]

@@ -119,13 +119,13 @@ def _search(
 def _rounds(subject: Subject, op: ops.Op | None) -> Iterator[tuple[Sequence[Case], list[Variation]]]:
     """One fusion may take another's sites, and a kernel may serve only another's cache or weights."""
     every, few = subject.flags, subject.few_cases
-    both = [(), every] if op is None or not op.is_fused else [every]
+    both = [every, ()] if op is None else [every] if op.is_fused else [(), every]
     alone = [(flag,) for flag in every] if op is None or op.is_fused else []
     arguments = op.reference.__annotations__ if op else {"cache": "", "weight": ""}
     owners = [one.name for one in subject.backends if "cache" in arguments]
     owners += [one.name for one in subject.linear_kernels if op is None or "PackedLinear" in str(arguments)]
     if "group" not in arguments:
-        yield subject.cases, [Variation(flags) for flags in both]
+        yield from ((subject.cases, [Variation(flags)]) for flags in both)
         yield few, [Variation(flags) for flags in alone]
         yield few, [Variation(flags, favourite=name) for name in dict.fromkeys(owners) for flags in both]
     if "group" in arguments or op is None or op is ops.pad:

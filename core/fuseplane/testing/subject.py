@@ -14,7 +14,7 @@ import torch
 
 from fuseplane.backend import AttentionBackend, Cell, Device, Group, Kernel, LinearKernel, Placement, Runtime
 from fuseplane.compiler.plan import Plan, make_plan
-from fuseplane.config import EngineSettings
+from fuseplane.config import EngineSettings, PassConfig
 from fuseplane.errors import CheckpointError, SettingsError
 from fuseplane.loading.description import describe_model
 from fuseplane.plugins import Plugins
@@ -123,9 +123,8 @@ class Subject:
                 device = replace(device, libraries=device.libraries | self.missing_libraries)
             if self.group and variation.num_ranks > 1:
                 device = replace(device, placement=pair_placement(self.group.rank))
-            settings = EngineSettings(
-                **self.engine_settings(case), **fusing(variation.flags), tensor_parallel_size=variation.num_ranks
-            )
+            given = self.engine_settings(case) | trusted(fusing(variation.flags))
+            settings = EngineSettings(**given, tensor_parallel_size=variation.num_ranks)
             try:
                 self._plans[case, variation] = make_plan(describe_model(settings), settings, plugins, device)
             except (SettingsError, CheckpointError):
@@ -159,6 +158,14 @@ def fusing(flags: tuple[str, ...], **compilation: Any) -> dict[str, Any]:
     if "enable_sp" in flags or "fuse_gemm_comms" in flags:
         passes["sp_min_token_num"] = 1
     return {"optimization_level": 0, "compilation_config": {"custom_ops": ["all"], "pass_config": passes} | compilation}
+
+
+def trusted(settings: dict[str, Any]) -> dict[str, Any]:
+    """The flags come from the backends' own cells. Checking them again would load every plugin once for each."""
+    if (config := settings.get("compilation_config")) is None:
+        return settings
+    passes = PassConfig.model_construct(**config["pass_config"])
+    return settings | {"compilation_config": config | {"pass_config": passes}}
 
 
 def _varied(plugins: Plugins, variation: Variation) -> Plugins:
