@@ -5,6 +5,7 @@ from fuseplane_gpu import collectives, nvidia
 from fuseplane_gpu.backend import GpuBackend, Target
 from fuseplane_gpu.declare import Declarations, cells
 from fuseplane_gpu.flashinfer import ADAPTERS
+from fuseplane_gpu.nvidia_cards import find_card
 
 
 def declare(device: Device) -> Declarations:
@@ -20,4 +21,4 @@ TARGETS = (
     Target(nvidia.example("sm80", "NVIDIA A100", 80, fp8=None), aliases=("cuda",), also_serves=("sm86",)),
     Target(nvidia.example("sm89", "NVIDIA L40S", 48), aliases=("cuda",)),
 )
-BACKEND = GpuBackend(TARGETS, nvidia.find_card, declare, ADAPTERS)
+BACKEND = GpuBackend(TARGETS, find_card, declare, ADAPTERS)

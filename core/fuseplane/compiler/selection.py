@@ -77,7 +77,7 @@ class Selector:
         packers = {self.linear(arg).chosen.name for arg in arguments(node) if isinstance(arg, LinearWeight)}
         return Site(
             op=op.name,
-            args={name: describe(arg) for name, arg in node.kwargs.items()},
+            args={name: self._cache if name == "cache" else describe(arg) for name, arg in node.kwargs.items()},
             outputs=output_specs(node),
             layer=node.meta["layer"],
             device=self.device,
@@ -104,8 +104,10 @@ class Selector:
         def declines(backend: AttentionBackend) -> str | None:
             if wanted and backend.name.lower() != wanted.lower():
                 return f"attention_backend is {wanted}"
+            if (reason := backend.declines(self._cache)) or not outputs:
+                return reason
             lacking = " or ".join(sorted(set(outputs).difference(backend.writes)))
-            return backend.declines(self._cache) or (f"it does not write {lacking} output" if lacking else None)
+            return f"it does not write {lacking} output" if lacking else backend.declines_writing(self._cache)
 
         choice = self._choose(self._backends, declines, REFERENCE_ATTENTION)
         if wanted and choice.chosen.name.lower() != wanted.lower():

@@ -1,0 +1,44 @@
+"""FP8 with weights scaled in blocks of 128 by 128, and inputs in groups of 128: SM90 and SM100."""
+
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+from fuseplane.backend import LinearTensors, LinearWeight, QuantScheme, Runtime
+from fuseplane_gpu.flashinfer.library import tuned_library
+from fuseplane_gpu.triton_kernels import linear
+
+_BLOCK = 128
+
+
+class Linear(linear.Linear):
+    def __init__(
+        self, spec: LinearWeight, parts: Iterable[LinearTensors], runtime: Runtime, activations: QuantScheme | None
+    ) -> None:
+        super().__init__(spec, parts, runtime, activations)
+        assert self.weights.scales is not None
+        self._block_scales = self.weights.scales.T[::_BLOCK].float().contiguous()
+        self._gemm = tuned_library(runtime).gemm
+        self._is_hopper = runtime.device.architecture == "sm90"
+
+    def on_quantized(self, codes: Tensor, scales: Tensor, scale: Tensor | None, out_dtype: torch.dtype) -> Tensor:
+        if not len(codes) or out_dtype != self.spec.dtype:
+            return super().on_quantized(codes, scales, scale, out_dtype)
+        weight, count = self.weights.codes, len(codes)
+        if self._is_hopper:  # whatever its docstring says, it reads the scales by column, each padded to 4
+            by_column = _padded(scales).T.contiguous().T[:count]
+            out = self._gemm.fp8_blockscale_gemm_sm90(
+                codes.contiguous(), weight, by_column, self._block_scales, out_dtype=out_dtype
+            )
+        else:
+            rows = _padded(codes.view(torch.uint8)).view(codes.dtype)
+            out = self._gemm.gemm_fp8_nt_groupwise(
+                rows, weight, _padded(scales), self._block_scales, scale_major_mode="K", out_dtype=out_dtype
+            )[:count]
+        return out if self.weights.bias is None else out.add_(self.weights.bias)
+
+
+def _padded(x: Tensor) -> Tensor:
+    """With a multiple of 4 rows."""
+    return torch.nn.functional.pad(x, (0, 0, 0, -len(x) % 4)) if len(x) % 4 else x.contiguous()

@@ -1,0 +1,33 @@
+"""Reaching FlashInfer, or its stand-in."""
+
+from importlib import import_module
+from typing import Any
+
+from fuseplane.backend import PlatformError, Runtime
+from fuseplane_gpu.flashinfer import FLASHINFER
+from fuseplane_gpu.runtime import GpuRuntime
+
+
+def gpu(runtime: Runtime) -> GpuRuntime:
+    assert isinstance(runtime, GpuRuntime)
+    return runtime
+
+
+def library(runtime: Runtime, part: str | None = None) -> Any:
+    """The package, or a part of it that it does not import itself."""
+    try:
+        package = gpu(runtime).library(FLASHINFER)
+        if part is None:
+            return package
+        return getattr(package, part, None) or import_module(f"{package.__name__}.{part}")
+    except ImportError as error:
+        raise PlatformError(
+            f"FlashInfer does not load ({error}); install fuseplane[cuda] again, or give --without flashinfer"
+        ) from error
+
+
+def tuned_library(runtime: Runtime) -> Any:
+    """For a product. If the settings ask for it, the warm-up times its candidates, and later calls take the best."""
+    package = library(runtime)
+    gpu(runtime).while_tuning[FLASHINFER] = lambda: package.autotune(tune_mode=True)
+    return package

@@ -1,0 +1,34 @@
+"""FlashInfer's top-k and top-p filters, before our own draw. Its draws depend on a row's place in the batch."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from fuseplane.backend import Runtime, Sampling, Site
+from fuseplane_gpu.flashinfer.library import library
+from fuseplane_gpu.triton_kernels import sampling as own
+
+
+def load_sample(site: Site, runtime: Runtime) -> Callable[..., Tensor]:
+    flashinfer = library(runtime)
+
+    def sample(logits: Tensor, sampling: Sampling) -> Tensor:
+        count, size = logits.shape
+        if not count:
+            return logits.new_empty(0, dtype=torch.int32)
+        # A greedy row's other settings may hold anything.
+        draws = sampling.temperature[:count] > 0
+        top_k = sampling.top_k[:count].where(draws & (sampling.top_k[:count] > 0), size)
+        top_p, min_p = sampling.top_p[:count].where(draws, 1), sampling.min_p[:count].where(draws, 0)
+        scores = own.edited(logits, sampling)
+        weights = (scores - scores.amax(1, keepdim=True)).div_(sampling.temperature[:count].where(draws, 1)[:, None])
+        weights.exp_().masked_fill_(weights < min_p[:, None], 0)
+        kept = flashinfer.top_k_renorm_probs(weights, top_k, is_deterministic=True)
+        likeliest = flashinfer.top_p_renorm_probs(kept, top_p, is_deterministic=True)
+        scores.masked_fill_(likeliest.where(top_p[:, None] < 1, kept) == 0, -torch.inf)
+        zeros = top_k.new_zeros(count + 1)
+        return own.sample(scores, replace(sampling, top_k=zeros, top_p=torch.ones_like(top_p), edit_starts=zeros))
+
+    return sample
