@@ -72,7 +72,7 @@ def _limited(declared: Kernel, check: Check) -> Kernel:
 
 
 def _calibrated(weight: LinearWeight) -> QuantScheme | None:
-    return weight.scheme and weight.scheme.activations
+    return weight.scheme.activations if weight.scheme else None
 
 
 def _flashinfer_attention(into: Declarations, device: Device, writes: tuple[str, ...]) -> None:

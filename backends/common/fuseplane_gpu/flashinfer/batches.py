@@ -75,7 +75,9 @@ def padded(step: Step, block_size: int, size: int) -> Batch:
     lengths = torch.nn.functional.pad(own.context_lens, (0, extra), value=1)
     tables = torch.nn.functional.pad(own.tables, (0, 0, 0, extra))
     starts = torch.arange(size + 1, dtype=torch.int32, device="cpu")
-    return Batch(slice(0, size), starts, lengths, tables, block_size, is_decode=True, is_recorded=True, num_padded=extra)
+    return Batch(
+        slice(0, size), starts, lengths, tables, block_size, is_decode=True, is_recorded=True, num_padded=extra
+    )
 
 
 class PlannedCache(PagedCache):

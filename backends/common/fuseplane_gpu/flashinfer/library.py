@@ -4,7 +4,6 @@ from importlib import import_module
 from typing import Any
 
 from fuseplane.backend import PlatformError, Runtime
-from fuseplane_gpu.flashinfer import FLASHINFER
 from fuseplane_gpu.runtime import GpuRuntime
 
 
@@ -16,7 +15,7 @@ def gpu(runtime: Runtime) -> GpuRuntime:
 def library(runtime: Runtime, part: str | None = None) -> Any:
     """The package, or a part of it that it does not import itself."""
     try:
-        package = gpu(runtime).library(FLASHINFER)
+        package = gpu(runtime).library("flashinfer")
         if part is None:
             return package
         return getattr(package, part, None) or import_module(f"{package.__name__}.{part}")
@@ -29,5 +28,5 @@ def library(runtime: Runtime, part: str | None = None) -> Any:
 def tuned_library(runtime: Runtime) -> Any:
     """For a product. If the settings ask for it, the warm-up times its candidates, and later calls take the best."""
     package = library(runtime)
-    gpu(runtime).while_tuning[FLASHINFER] = lambda: package.autotune(tune_mode=True)
+    gpu(runtime).while_tuning[__name__] = lambda: package.autotune(tune_mode=True)
     return package

@@ -24,7 +24,6 @@ class WrapperCache(PlannedCache):
     def __init__(self, spec: CacheSpec, runtime: Runtime) -> None:
         super().__init__(spec, runtime)
         self._kinds = [_kind(layer) for layer in spec.layers]
-        self._wrappers: dict[tuple[AttentionLayer, bool, int | None], Any] = {}
         self._runs: dict[AttentionLayer, list[tuple[slice, Any]]] = {kind: [] for kind in self._kinds}
         self._wait_for_plans: Callable[[], None] = lambda: None
 
@@ -35,6 +34,7 @@ class WrapperCache(PlannedCache):
 
     def allocate(self, num_blocks: int, num_swap_blocks: int) -> None:
         super().allocate(num_blocks, num_swap_blocks)
+        self._wrappers: dict[tuple[AttentionLayer, bool, int | None], Any] = {}
         # One graph runs at a time, so those of all sizes share these.
         self._graph_pages = self.zeros(self.max_seqs * self.max_pages + self.spec.max_tokens)
         self._graph_plans = {kind: self.zeros(_GRAPH_PLAN_BYTES, dtype=torch.uint8) for kind in self._runs}

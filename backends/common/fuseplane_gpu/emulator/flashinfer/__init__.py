@@ -34,7 +34,9 @@ class StandIn:
 
         self.BatchPrefillWithPagedKVCacheWrapper = wrappers.BatchPrefillWithPagedKVCacheWrapper
         self.BatchDecodeWithPagedKVCacheWrapper = wrappers.BatchDecodeWithPagedKVCacheWrapper
-        self.mla = SimpleNamespace(BatchMLAPagedAttentionWrapper=LatentWrapper, MLAPlanMetadata=wrappers.MLAPlanMetadata)
+        self.mla = SimpleNamespace(
+            BatchMLAPagedAttentionWrapper=LatentWrapper, MLAPlanMetadata=wrappers.MLAPlanMetadata
+        )
         self.decode = SimpleNamespace(
             trtllm_batch_decode_with_kv_cache=on(_BLACKWELL, trtllm.trtllm_batch_decode_with_kv_cache)
         )

@@ -65,7 +65,7 @@ def allreduce_fusion(
     layout_code: QuantizationSFLayout | None = None,
     fp32_acc: bool = False,
 ) -> None:
-    rows, width = shape = check("input", input, SIXTEEN_BIT, [None, None]).shape
+    _, width = shape = check("input", input, SIXTEEN_BIT, [None, None]).shape
     require(not workspace.is_destroyed, "the workspace has been destroyed")
     require(0 < input.numel() <= workspace.capacity, "the input must have rows, and fit in the workspace")
     require(width % 8 == 0, "a row must be a multiple of 8")

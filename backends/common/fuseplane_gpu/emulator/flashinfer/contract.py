@@ -30,7 +30,9 @@ def check(
         raise ContractError(f"{name} must be a tensor")
     dtypes = [dtypes] if isinstance(dtypes, torch.dtype) else dtypes
     require(tensor.dtype in dtypes, f"{name} must be {' or '.join(map(str, dtypes))}, not {tensor.dtype}")
-    fits = tensor.dim() == len(shape) and all(one in (None, size) for one, size in zip(shape, tensor.shape, strict=True))
+    fits = tensor.dim() == len(shape) and all(
+        one in (None, size) for one, size in zip(shape, tensor.shape, strict=True)
+    )
     require(fits, f"{name} must have the shape {tuple(shape)}, not {tuple(tensor.shape)}")
     if is_strided:
         steps = (tensor.storage_offset(), *tensor.stride()[:-1])

@@ -95,7 +95,7 @@ def _attend(
     require(num_heads % keys.shape[2] == 0, "the KV heads must divide the query heads")
     check("block_tables", tables, torch.int32, [len(starts) - 1, None])
     check("seq_lens", lengths, torch.int32, [len(starts) - 1])
-    require(0 < lengths.min() and lengths.max() <= longest, "each length must be from 1 to the stated longest")
+    require(lengths.min() > 0 and lengths.max() <= longest, "each length must be from 1 to the stated longest")
     if sinks is not None:
         check("sinks", sinks, torch.float32, [num_heads])
     parts = []

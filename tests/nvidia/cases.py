@@ -1,0 +1,176 @@
+"""Each adapter against its op's reference. A case takes a `Bench`, and raises if they differ."""
+
+from dataclasses import replace
+from functools import partial
+
+import torch
+from gpu.cards import assert_quantized_alike, layer_of, random_part, spec_of, step_of
+from nvidia.bench import Bench, TwoRanks
+
+from fuseplane import ops
+from fuseplane.backend import NVFP4_ACTIVATIONS, LinearWeight, QuantScheme, Sampling, WeightScheme
+from fuseplane.reference.attention import ReferenceCache
+from fuseplane.reference.linear import ReferenceLinear
+from support.native import activations, assert_rounding_apart
+
+BF16, FP16 = torch.bfloat16, torch.float16
+STATIC, GROUP, NVFP4 = QuantScheme("fp8", "static"), QuantScheme("fp8", "group", 128), NVFP4_ACTIVATIONS
+WEIGHTS = {
+    "fp8_static": WeightScheme("fp8", scale_rows=None, activations=STATIC),
+    "fp8_group": WeightScheme("fp8", 128, 128, activations=GROUP),
+    "nvfp4": WeightScheme("nvfp4", 16, activations=NVFP4),
+}
+TABLES = [[7, 2, 9], [4, 0], [1, 8, 5], [3]]
+# Prompts; then a decode that opens a page and one that fills one, before a chunk and a new prompt; then only decodes.
+STEPS = [[(0, 32), (0, 15), (0, 5)], [(32, 33), (15, 16), (5, 35), (0, 3)], [(33, 34), (16, 17), (35, 36)]]
+
+
+def attention(bench, dtype, layer, fp8=False, has_sinks=False, scheme=None, steps=STEPS):
+    """The cache starts full of NaN. Each step has padding, and the last also runs as a graph would run it."""
+    spec = spec_of([replace(layer, index=0), layer := replace(layer, index=1)], dtype, max_context=48, fp8=fp8)
+    ours, plain = bench.cache(spec), ReferenceCache(spec, bench.runtime)
+    for cache in (ours, plain):
+        cache.scales = [(1.0, 1.0), (0.02, 0.05) if fp8 else (1.0, 1.0)]
+        cache.allocate(10, 0)
+        cache.blocks.view(torch.uint8).fill_(0xFF)
+    sinks = (torch.randn(layer.num_heads) + 2).to(dtype) if has_sinks else None
+    scale = scheme and torch.tensor([0.01])
+    for chunks, is_recorded in [*((one, False) for one in steps), (steps[-1], True)]:
+        step = step_of(spec, chunks, TABLES[: len(chunks)])
+        count, rows = step.num_tokens, step.num_tokens + 2
+        widths = [layer.num_heads * layer.head_size, *[layer.num_kv_heads * layer.head_size] * 2]
+        # An FP8 query loses nothing, if its values are FP8's.
+        query, key, value = torch.randn(rows, sum(widths)).to(torch.float8_e4m3fn).to(dtype).split(widths, dim=1)
+        bench.padded_to(rows, is_recorded)
+        for cache, end in ((ours, rows), (plain, count)):
+            cache.plan(step)
+            cache.write(layer, key[:end], None if layer.latent_size else value[:end])
+        expected = plain.attend(layer, query[:count], sinks)
+        if scheme is None:
+            assert_rounding_apart(ours.attend(layer, query, sinks)[:count], expected)
+            continue
+        given = {"written": query[:, :0], "cache": ours, "layer": layer, "sinks": sinks, "scheme": scheme}
+        actual = [one[:count] for one in bench.run(ops.attention_quant, query=query, scale=scale, **given)]
+        # The kernel quantises its float32 sums, which the reference first rounds to 16 bits.
+        assert_quantized_alike(actual, ops.quantize(expected, scheme, scale), scheme, dtype, most_changed=0.06)
+
+
+def product(bench, dtype, variant, widths, has_bias=True):
+    scheme, depth = WEIGHTS[variant], 96 if variant == "nvfp4" else 384
+    spec = LinearWeight(tuple("qkv")[: len(widths)], widths, depth, dtype, has_bias, scheme=scheme)
+    parts = [random_part(scheme, width, depth, dtype, has_bias) for width in widths]
+    if variant == "fp8_group":
+        parts = [replace(one, scales=one.scales[torch.arange(len(one.scales)) // 128 * 128]) for one in parts]
+    ours, plain = bench.pack(spec, iter(parts)), ReferenceLinear(spec, parts, bench.runtime, scheme.activations)
+    scale = torch.tensor([0.02]) if scheme.activations.has_static_scale else None
+    for rows in (0, 1, 6, 131):
+        x = torch.randn(rows, depth).mul(2 ** torch.rand(rows, 1)).to(dtype)
+        quantized = *ops.quantize(x, scheme.activations, scale), scale, dtype
+        assert_rounding_apart(ours.on_quantized(*quantized), plain.on_quantized(*quantized))
+    weight = torch.cat([ops.dequantize_weight(part, scheme) for part in parts])
+    bias = torch.cat([part.bias for part in parts]) if has_bias else 0
+    assert_rounding_apart(ours(x[:2], dtype), (x[:2].float() @ weight.T + bias).to(dtype))
+
+
+def silu(bench, dtype):
+    for rows in (0, 1, 5):
+        given = {"x": activations(rows, 160, dtype, scale=2), "scheme": NVFP4, "scale": torch.tensor([0.01])}
+        expected = ops.silu_and_mul_quant.reference(**given)
+        assert_quantized_alike(bench.run(ops.silu_and_mul_quant, **given), expected, NVFP4, dtype)
+
+
+def all_reduce(bench, dtype, scheme=None):
+    group, weight = TwoRanks(), (torch.rand(96) + 0.5).to(dtype)
+    op = ops.all_reduce_rms_norm_quant if scheme else ops.all_reduce_rms_norm
+    more = {"scheme": scheme, "scale": torch.tensor([0.02])} if scheme else {}
+    for rows, has_residual in ((5, True), (0, True), (1, False), (5, False)):
+        x, residual = activations(rows, 96, dtype), activations(rows, 96, dtype) if has_residual else None
+        given = {"x": x, "residual": residual, "weight": weight, "eps": 0.1, "round_first": False, **more}
+        with group.as_default_group():
+            total, *rest = bench.run(op, group=group, **given)
+        true_total, *true_rest = op.reference(group=group, **given)
+        assert torch.equal(total, true_total)
+        if scheme:
+            assert_quantized_alike(rest, true_rest, scheme, dtype, most_changed=0.01)
+        else:
+            assert_rounding_apart(*rest, *true_rest)
+    assert bench.counts["create_allreduce_fusion_workspace"] == 1
+    bench.runtime.close()
+    assert bench.counts["destroy"] == 1
+
+
+def rules(rows):
+    """Each row is (temperature, top_k, top_p, min_p, key, a banned token or None)."""
+    *columns, banned = zip(*rows, strict=True)
+    types = (torch.float32, torch.int32, torch.float32, torch.float32, torch.int64)
+    tokens = [one for one in banned if one is not None]
+    return Sampling(
+        *(torch.tensor(column, dtype=dtype) for column, dtype in zip(columns, types, strict=True)),
+        edit_starts=torch.tensor([0, *(one is not None for one in banned)]).cumsum(0).int(),
+        edit_tokens=torch.tensor([*tokens, 0], dtype=torch.int32),
+        edit_values=torch.tensor([[-torch.inf, 1, 0]] * (len(tokens) + 1)),
+    )
+
+
+def sampling(bench):
+    """The same tokens as the reference, wherever a row lies. Greedy rows hold rubbish in their other settings."""
+    settings = [(0, -9, torch.nan, 7), (1, 0, 1, 0), (2, 3, 1, 0), (2, 0, 0.2, 0), (3, 0, 1, 0.5), (2, 9, 0.5, 0.1)]
+    logits = torch.randn(24, 203) * 2
+    leaders = logits.argmax(1).tolist()
+    rows = [(*settings[row % 6], row * 7919 - 2**62, leaders[row] if row // 6 % 2 else None) for row in range(24)]
+    expected = ops.sample(logits, rules(rows))
+    assert torch.equal(bench.run(ops.sample, logits=logits, sampling=rules(rows)), expected)
+    for order in ([23, 4, 9, 2, 17], [9], []):
+        moved = rules([rows[row] for row in order] or rows)
+        assert torch.equal(bench.run(ops.sample, logits=logits[order], sampling=moved), expected[order])
+
+
+def tuning(bench):
+    product(bench, BF16, "nvfp4", (32,))
+    (context,) = bench.runtime.while_tuning.values()
+    with context():
+        assert bench.flashinfer.is_tuning
+
+
+def _latent(size):
+    return layer_of(4, 1, size + 64, latent_size=size)
+
+
+_GROUPED, _WINDOWED = layer_of(6, 2, 64), layer_of(2, 1, 128, window=9)
+_ALL, _LARGE = ("sm80", "sm89", "sm90", "sm100"), ("sm90", "sm100")
+# By name: the cards, and the case.
+CASES = {
+    "attention": (_ALL, partial(attention, dtype=BF16, layer=_GROUPED)),
+    "window, sinks": (_ALL, partial(attention, dtype=FP16, layer=_WINDOWED, has_sinks=True)),
+    "soft cap": (_ALL[:3], partial(attention, dtype=FP16, layer=replace(_GROUPED, softcap=1.5))),
+    "FP8 cache": (_ALL, partial(attention, dtype=BF16, layer=_GROUPED, fp8=True)),
+    "FP8 output": (("sm100",), partial(attention, dtype=FP16, layer=_WINDOWED, fp8=True, scheme=STATIC)),
+    "NVFP4 output": (
+        ("sm100",),
+        partial(attention, dtype=FP16, layer=_GROUPED, fp8=True, has_sinks=True, scheme=NVFP4),
+    ),
+    "MLA": (_ALL, partial(attention, dtype=FP16, layer=_latent(128))),
+    "MLA, FP8 cache": (("sm90",), partial(attention, dtype=BF16, layer=_latent(512), fp8=True)),
+    "FP8 product": (("sm100",), partial(product, dtype=FP16, variant="fp8_static", widths=(48,))),
+    "FP8 product, no bias": (
+        ("sm100",),
+        partial(product, dtype=BF16, variant="fp8_static", widths=(16,), has_bias=False),
+    ),
+    "block product": (_LARGE, partial(product, dtype=BF16, variant="fp8_group", widths=(256, 64))),
+    "NVFP4 product": (("sm100",), partial(product, dtype=FP16, variant="nvfp4", widths=(160, 32, 32))),
+    "SiLU": (("sm100",), partial(silu, dtype=BF16)),
+    "all-reduce": (_LARGE, partial(all_reduce, dtype=BF16)),
+    "all-reduce, FP8": (_LARGE, partial(all_reduce, dtype=FP16, scheme=STATIC)),
+    "all-reduce, NVFP4": (("sm100",), partial(all_reduce, dtype=BF16, scheme=NVFP4)),
+    "sampling": (_ALL, sampling),
+    "tuning": (("sm100",), tuning),
+}
+
+
+def run_case(architecture, case):
+    torch.manual_seed(0)
+    bench = Bench(architecture, num_ranks=2)
+    with bench.runtime.active():
+        case(bench)
+    assert bench.calls
+    return bench

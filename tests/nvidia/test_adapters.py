@@ -1,0 +1,132 @@
+"""FlashInfer's adapters on the stand-in. `test_real.py` runs these cases on every card, and binds their calls."""
+
+from dataclasses import replace
+from functools import partial
+from unittest.mock import patch
+
+import pytest
+import torch
+from gpu.cards import layer_of, spec_of
+from nvidia.bench import Bench, TwoRanks
+from nvidia.cases import BF16, CASES, FP16, WEIGHTS, run_case
+
+from fuseplane import ops
+from fuseplane.backend import Cut, LinearWeight, PlatformError
+from fuseplane_gpu.emulator.flashinfer import comm, gemm, trtllm
+from fuseplane_gpu.emulator.flashinfer.contract import ContractError
+from fuseplane_gpu.flashinfer import activation, all_reduce, fp8_block_linear, library
+from fuseplane_gpu.flashinfer.trtllm import TrtllmCache
+from fuseplane_gpu.runtime import GpuRuntime
+
+SAMPLE = [(card, name) for name, (cards, _) in CASES.items() for card in cards if card != "sm89"]
+
+
+@pytest.mark.parametrize(
+    ("card", "name"), [one for one in SAMPLE if one not in {("sm80", "sampling"), ("sm80", "MLA")}]
+)
+def test_an_adapter_agrees_with_the_reference(card, name):
+    run_case(card, CASES[name][1])
+
+
+@pytest.mark.parametrize(
+    ("card", "name", "owner", "attribute", "fault"),
+    [
+        ("sm100", "SiLU", activation, "cache", lambda _: lambda scale: scale),
+        ("sm100", "all-reduce, NVFP4", all_reduce, "cache", lambda _: lambda scale: scale),
+        ("sm100", "attention", TrtllmCache, "_clear_new_pages", lambda *_: None),
+        ("sm90", "block product", fp8_block_linear, "_padded", lambda x: x),
+        ("sm100", "block product", fp8_block_linear, "_padded", lambda x: x),
+    ],
+    ids=["SiLU's scale", "the all-reduce's scale", "NaN in a page", "sm90's padding", "sm100's padding"],
+)
+def test_a_planted_fault_is_caught(card, name, owner, attribute, fault):
+    with patch.object(owner, attribute, fault), pytest.raises((AssertionError, ContractError)):
+        run_case(card, CASES[name][1])
+
+
+def test_the_stand_in_refuses_what_the_real_one_would_misread():
+    codes, one = torch.zeros(1, 16, 16, dtype=torch.float8_e4m3fn), torch.ones(1)
+    with pytest.raises(ContractError, match="B, transposed, must be contiguous"):
+        gemm.bmm_fp8(codes, codes, one, one, BF16)
+    packed, plain_scales = torch.zeros(32, 32, dtype=torch.uint8), torch.zeros(32, 4, dtype=torch.uint8)
+    with pytest.raises(ContractError, match=r"a_descale must have the shape \(128, 4\)"):
+        gemm.mm_fp4(packed, packed.T, plain_scales, plain_scales.T)
+    query, pages, ones = torch.zeros(1, 1, 64).bfloat16(), torch.zeros(2, 1, 16, 64).bfloat16(), one.int()
+    given = query, (pages, pages), torch.empty(64 << 20, dtype=torch.uint8), ones[None], ones, 1
+    with pytest.raises(ContractError, match=r"out must be torch\.bfloat16"):
+        trtllm.trtllm_batch_decode_with_kv_cache(*given, out=query.to(torch.float8_e4m3fn))
+    with pytest.raises(ContractError, match="mm_fp4 is not for sm90"):
+        Bench("sm90").flashinfer.mm_fp4(packed, packed.T, plain_scales, plain_scales.T)
+
+
+def _reduce(bench, group, rows):
+    x = torch.ones(rows, 64, dtype=BF16)
+    with group.as_default_group():
+        bench.run(ops.all_reduce_rms_norm, x=x, group=group, residual=x, weight=x[0], eps=1e-6, round_first=True)
+
+
+def test_an_outgrown_workspace_lasts_until_the_engine_closes():
+    bench, group = Bench("sm90", num_ranks=2), TwoRanks()
+    for rows in (4, 5, 8, 2):
+        _reduce(bench, group, rows)
+    assert [call.named["max_token_num"] for call in bench.calls if "max_token_num" in call.named] == [4, 8]
+    assert not bench.counts["destroy"]
+    bench.runtime.close()
+    assert bench.counts["destroy"] == 2
+
+
+def test_errors_name_their_remedies():
+    def refuse(**_):
+        raise RuntimeError("no peer access")
+
+    with patch.object(comm, "create_allreduce_fusion_workspace", refuse):
+        bench = Bench("sm90", num_ranks=2)
+    with pytest.raises(PlatformError, match=r"no peer access.*fuse_allreduce_rms=False"):
+        _reduce(bench, TwoRanks(), 4)
+    with patch.dict("sys.modules", flashinfer=None), pytest.raises(PlatformError, match="--without flashinfer"):
+        library.library(GpuRuntime(bench.device))
+
+
+_LATENT = partial(layer_of, num_kv_heads=1, head_size=576, latent_size=512)
+
+
+@pytest.mark.parametrize(
+    ("card", "cache", "reason"),
+    [
+        ("sm90", spec_of([layer_of(4, 2, 96)], BF16), "not 96"),
+        ("sm90", spec_of([layer_of(4, 2, 64)], torch.float32), "not float32"),
+        ("sm100", spec_of([layer_of(4, 2, 64)], BF16, block_size=8), "at least 16"),
+        ("sm100", spec_of([layer_of(4, 2, 64, softcap=30.0)], BF16), "no soft cap"),
+        ("sm90", spec_of([layer_of(4, 1, 80, latent_size=64)], BF16), "not 64 with 16"),
+        ("sm90", spec_of([_LATENT(20)], BF16), "divides 128"),
+        ("sm90", replace(spec_of([_LATENT(128)], BF16), max_tokens=16384), "cannot plan"),
+        ("sm90", spec_of([_LATENT(16)], FP16, fp8=True), "FP8 cache only on SM90, in bfloat16"),
+        ("sm100", spec_of([_LATENT(16)], BF16, fp8=True), "FP8 cache only on SM90"),
+    ],
+)
+def test_attention_declines_what_the_real_one_cannot_take(card, cache, reason):
+    bench, name = Bench(card), "FLASHINFER_MLA" if cache.layers[0].latent_size else "FLASHINFER"
+    (backend,) = (
+        one for one in bench._plugins.collect("fuseplane_attention_backends", bench.device) if one.name == name
+    )
+    assert reason in backend.declines(cache)
+
+
+@pytest.mark.parametrize(
+    ("card", "variant", "changes", "reason"),
+    [
+        ("sm100", "fp8_static", {"widths": (128, 128)}, "each merged projection has its own"),
+        ("sm100", "fp8_static", {"in_features": 40}, "multiples of 16"),
+        ("sm100", "nvfp4", {"widths": (48,)}, "multiples of 32"),
+        ("sm100", "nvfp4", {"role": "head"}, "float32"),
+        ("sm100", "fp8_group", {"widths": (64, 128)}, "whole blocks"),
+        ("sm100", "fp8_group", {"cuts": (Cut((384, 128), range(192, 320)),)}, "whole blocks"),
+        ("sm90", "fp8_group", {"dtype": FP16}, "not float16"),
+    ],
+)
+def test_a_product_declines_what_the_real_one_cannot_take(card, variant, changes, reason):
+    name = {"fp8_static": "fp8", "fp8_group": "fp8_block"}.get(variant, variant)
+    kernel = Bench(card).linear_kernel(f"flashinfer_{name}_linear")
+    weight = LinearWeight(("a",), (128,), 128, BF16, scheme=WEIGHTS[variant])
+    assert kernel.declines(weight) is None
+    assert reason in kernel.declines(replace(weight, **changes))
