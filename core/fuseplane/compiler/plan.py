@@ -8,7 +8,7 @@ from functools import cached_property
 from torch import fx
 
 from fuseplane import ops
-from fuseplane.backend import AttentionLayer, CacheSpec, Device, Fusion, LinearWeight, Placement, Setup
+from fuseplane.backend import AttentionLayer, CacheSpec, Device, Fusion, LinearWeight, Placement, Setup, Site
 from fuseplane.backend.fusion import Parameters
 from fuseplane.compiler.account import SiteReport
 from fuseplane.compiler.dump import Dump
@@ -18,7 +18,7 @@ from fuseplane.compiler.graph import arguments, arguments_of, copy_graph, descri
 from fuseplane.compiler.invariance import why_not_invariant
 from fuseplane.compiler.quantize import insert_padding, insert_quantization
 from fuseplane.compiler.rewrite import Candidate, find, rewrite
-from fuseplane.compiler.selection import Selector, check_op_names
+from fuseplane.compiler.selection import REFERENCE, Selector, check_op_names
 from fuseplane.compiler.settle import settle
 from fuseplane.compiler.trace import trace
 from fuseplane.config import EngineSettings
@@ -77,12 +77,14 @@ class Plan:
 
     def kernel_counts(self) -> Counter[str]:
         """How many sites each kernel takes in the shortest steps."""
-        selector = self.selector
-        return Counter(
-            selector.kernel(selector.site(node, op), op).chosen.name
-            for node, op in op_nodes(self.ranges[0].graph)
-            if not op.is_view
-        )
+        nodes = op_nodes(self.ranges[0].graph)
+        return Counter(self._kernel_name(self.selector.site(node, op), op) for node, op in nodes if not op.is_view)
+
+    def _kernel_name(self, site: Site, op: ops.Op) -> str:
+        """The reference of an op on a packed weight, or on the cache, only calls the kernel that owns it."""
+        if (name := self.selector.kernel(site, op).chosen.name) != REFERENCE:
+            return name
+        return site.linear_kernel or (site.attention_backend if "cache" in site.args else name)
 
     def why_unfused(self, flag: str) -> str | None:
         """None if the fusion applies somewhere, or another took its sites."""
