@@ -3,6 +3,8 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from fuseplane.collector import paused_collector
+
 if TYPE_CHECKING:
     from fuseplane.errors import FuseplaneError as FuseplaneError
     from fuseplane.inputs import TextPrompt as TextPrompt
@@ -40,7 +42,8 @@ __all__ = list(_MODULES)
 def __getattr__(name: str) -> Any:
     if name not in _MODULES:
         raise AttributeError(f"module 'fuseplane' has no attribute {name!r}")
-    return getattr(import_module(f"fuseplane.{_MODULES[name]}"), name)
+    with paused_collector():
+        return getattr(import_module(f"fuseplane.{_MODULES[name]}"), name)
 
 
 def __dir__() -> list[str]:

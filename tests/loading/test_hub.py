@@ -44,6 +44,10 @@ def test_all_files_come_from_one_commit_and_then_open_without_a_network(make_llm
     expected = complete(llm, "the cat", greedy())
     assert complete(make_llm(NAME, download_dir=tmp_path), "the cat", greedy()) == expected
     assert {revision for _, revision in hub.asked[1:]} == {COMMIT}
+    hub.asked.clear()
+    assert complete(make_llm(NAME, download_dir=tmp_path), "the cat", greedy()) == expected
+    assert not hub.asked
+    shutil.rmtree(tmp_path / "models--someone--tiny" / ".no_exist")
     hub.failure = errors.LocalEntryNotFoundError
     assert complete(make_llm(NAME, download_dir=tmp_path), "the cat", greedy()) == expected
 

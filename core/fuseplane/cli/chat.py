@@ -32,7 +32,7 @@ def run(args: argparse.Namespace) -> int:
     if params.n > 1 or not params.detokenize or params.logprobs is not None or params.prompt_logprobs is not None:
         raise SettingsError("chat shows one reply as text; for n, logprobs or token ids, use `fuseplane generate`")
 
-    from fuseplane.llm import LLM
+    from fuseplane import LLM
 
     opening = [{"role": "system", "content": system_prompt}] if system_prompt else []
     messages, status = list(opening), 0

@@ -38,7 +38,7 @@ def run(args: argparse.Namespace) -> None:
     options, params = GenerateSettings(**own), SamplingParams(**sampling)
     texts = options.prompt or [_standard_input()]
 
-    from fuseplane.llm import LLM
+    from fuseplane import LLM
 
     if len(texts) == params.n == 1:
         engine["disable_log_stats"] = True  # its line would land in the middle of the streamed text

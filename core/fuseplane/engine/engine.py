@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import torch
 
+from fuseplane.collector import paused_collector
 from fuseplane.config import EngineSettings
 from fuseplane.engine.intake import Intake
 from fuseplane.engine.logprobs import Rows, score
@@ -30,7 +31,7 @@ class _Flight(NamedTuple):
 class Engine:
     def __init__(self, settings: EngineSettings) -> None:
         # Buffers made in a caller's inference mode could never be written outside it.
-        with torch.inference_mode(False):
+        with torch.inference_mode(False), paused_collector():
             started = start(settings)
         self.settings = started.settings
         self.model = started.model

@@ -3,12 +3,15 @@
 import json
 import re
 from abc import ABC, abstractmethod
+from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from fuseplane.errors import CheckpointError, brief
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+_COMMIT = re.compile("[0-9a-f]{40}")
 
 
 class ModelFiles(ABC):
@@ -55,20 +58,38 @@ class HubRepository(ModelFiles):
         return {"revision": self.revision, "cache_dir": self.download_dir}
 
     def find(self, filename: str) -> Path | None:
-        from huggingface_hub import try_to_load_from_cache
-
-        try:
-            cached = try_to_load_from_cache(self.name, filename, self.download_dir, self.revision)
-        except ValueError as error:
-            raise CheckpointError(
-                f"{self.name} is no folder and no valid hub name ({brief(error)}); check it"
-            ) from None
-        found = self._download(filename) if cached is None else cached
-        if not isinstance(found, str):
+        # The hub's cache is read here, by its documented layout, because importing its client takes a tenth of a second.
+        commit = self._commit()
+        if commit and (self._cache / ".no_exist" / commit / filename).is_file():
+            return None
+        cached = self._cache / "snapshots" / commit / filename if commit else None
+        if (found := cached if cached and cached.is_file() else self._download(filename)) is None:
             return None
         # The snapshot's folder is named after its commit. Staying on it keeps all the files of one version.
         self.revision = Path(found).parents[filename.count("/")].name
         return Path(found)
+
+    @cached_property
+    def _cache(self) -> Path:
+        from huggingface_hub.constants import HF_HUB_CACHE
+
+        return Path(self.download_dir or HF_HUB_CACHE, "models--" + self.name.replace("/", "--")).expanduser()
+
+    def _commit(self) -> str | None:
+        if _COMMIT.fullmatch(self.revision or ""):
+            return self.revision
+        try:
+            return (self._cache / "refs" / (self.revision or "main")).read_text()
+        except (OSError, ValueError):
+            return None
+
+    def _note_missing(self, filename: str) -> None:
+        """The client does so itself only if the hub names the commit in its refusal, which a mirror may not."""
+        if self.revision and _COMMIT.fullmatch(self.revision):
+            with suppress(OSError):
+                marker = self._cache / ".no_exist" / self.revision / filename
+                marker.parent.mkdir(parents=True, exist_ok=True)
+                marker.touch()
 
     def _download(self, filename: str) -> str | None:
         from huggingface_hub import errors, hf_hub_download
@@ -76,7 +97,10 @@ class HubRepository(ModelFiles):
         try:
             return hf_hub_download(self.name, filename, revision=self.revision, cache_dir=self.download_dir)
         except errors.RemoteEntryNotFoundError:
+            self._note_missing(filename)
             return None
+        except errors.HFValidationError as error:
+            problem = f"is no folder and no valid hub name ({brief(error)}); check it"
         except errors.GatedRepoError:
             problem = "is gated; accept its terms on the hub, then run `hf auth login`"
         except errors.RevisionNotFoundError:
@@ -85,7 +109,7 @@ class HubRepository(ModelFiles):
             problem = "is neither a folder nor a model on the hub; check the name, or run `hf auth login` if private"
         except Exception as error:
             # Without a network, a model that was downloaded whole must still open.
-            if isinstance(error, errors.LocalEntryNotFoundError) and re.fullmatch("[0-9a-f]{40}", self.revision or ""):
+            if isinstance(error, errors.LocalEntryNotFoundError) and _COMMIT.fullmatch(self.revision or ""):
                 return None
             problem = f"is no folder, and {filename} did not download ({brief(error)}); check the name and the network"
         raise CheckpointError(f"{self.name} {problem}")

@@ -1,6 +1,8 @@
 """Reading the weights that a graph describes, and handing them to their kernels."""
 
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from itertools import pairwise
 from typing import Any, TypeAlias
 
 import torch
@@ -31,9 +33,17 @@ def load_weights(
     weights: Iterable[Weight], source: Source, kernel_for: Callable[[LinearWeight], LinearKernel], runtime: Runtime
 ) -> dict[Weight, Any]:
     input_scales: dict[LinearWeight, float] = {}
+    # A weight exists twice while it is repacked. With the largest first, that never adds much to the peak.
+    order = sorted(weights, key=lambda weight: (isinstance(weight, InputScale), -weight.num_bytes))
+    # Each plain weight is read while the one before is repacked. Experts are too large, and the rest need cores.
+    plain = [one for one in order if isinstance(one, LinearWeight) and not (one.scheme or one.num_experts)]
+    following = dict(pairwise(plain))
+    reads: dict[LinearWeight, Future[list[LinearTensors]]] = {}
 
     def parts(weight: LinearWeight) -> Iterator[LinearTensors]:
-        for part in source.linear(weight):
+        if upcoming := following.pop(weight, None):
+            reads[upcoming] = reader.submit(lambda: list(source.linear(upcoming)))
+        for part in reads.pop(weight).result() if weight in reads else source.linear(weight):
             input_scales[weight] = max(input_scales.get(weight, 0), part.input_scale or 0)
             yield part
 
@@ -51,9 +61,8 @@ def load_weights(
                 tensor = weight.compute()
         return tensor.to(runtime.device.torch_device)
 
-    # A weight exists twice while it is repacked. With the largest first, that never adds much to the peak.
-    order = sorted(weights, key=lambda weight: (isinstance(weight, InputScale), -weight.num_bytes))
-    return {weight: load(weight) for weight in order}
+    with ThreadPoolExecutor(1) as reader:
+        return {weight: load(weight) for weight in order}
 
 
 def _by_head(spec: HeadWeight, tensors: LinearTensors) -> torch.Tensor:
