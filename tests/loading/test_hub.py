@@ -1,6 +1,7 @@
 """Models by hub name. The hub is a stand-in that fills a real cache folder."""
 
 import shutil
+from types import SimpleNamespace
 
 import huggingface_hub
 import pytest
@@ -24,11 +25,12 @@ def hub(monkeypatch, tiny_llama, tmp_path):
     class Hub:
         def __init__(self):
             self.asked, self.failure = [], None
+            self.missing = hub_error(errors.RemoteEntryNotFoundError)
 
         def download(self, name, filename, revision, cache_dir):
             self.asked.append((filename, revision))
             if self.failure or not (tiny_llama / filename).exists():
-                raise hub_error(self.failure or errors.RemoteEntryNotFoundError)
+                raise hub_error(self.failure) if self.failure else self.missing
             root = tmp_path / "models--someone--tiny"
             for folder in ("refs", f"snapshots/{COMMIT}"):
                 (root / folder).mkdir(parents=True, exist_ok=True)
@@ -44,12 +46,19 @@ def test_all_files_come_from_one_commit_and_then_open_without_a_network(make_llm
     expected = complete(llm, "the cat", greedy())
     assert complete(make_llm(NAME, download_dir=tmp_path), "the cat", greedy()) == expected
     assert {revision for _, revision in hub.asked[1:]} == {COMMIT}
-    hub.asked.clear()
-    assert complete(make_llm(NAME, download_dir=tmp_path), "the cat", greedy()) == expected
-    assert not hub.asked
-    shutil.rmtree(tmp_path / "models--someone--tiny" / ".no_exist")
     hub.failure = errors.LocalEntryNotFoundError
     assert complete(make_llm(NAME, download_dir=tmp_path), "the cat", greedy()) == expected
+
+
+@pytest.mark.parametrize(("status", "is_remembered"), [(404, True), (503, False)])
+def test_a_mirror_is_asked_once_for_a_file_that_it_lacks(make_llm, hub, tmp_path, status, is_remembered):
+    hub.missing = hub_error(errors.LocalEntryNotFoundError)
+    hub.missing.__cause__ = OSError()
+    hub.missing.__cause__.response = SimpleNamespace(status_code=status)
+    make_llm(NAME, download_dir=tmp_path)
+    hub.asked.clear()
+    make_llm(NAME, download_dir=tmp_path)
+    assert bool(hub.asked) != is_remembered
 
 
 @pytest.mark.parametrize(

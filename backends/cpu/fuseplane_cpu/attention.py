@@ -74,8 +74,8 @@ class PagedCache(KVCache):
             group = max(layer.num_heads // layer.num_kv_heads for layer in self.spec.layers)
             splits = (self._partials.data_ptr(), self._arrivals.data_ptr(), self._num_slots)
             self._schedule[:] = [self._pieces.data_ptr(), 0, *tables, step.block_tables.stride(0), group, *splits]
-            self._step = step
-        ctypes.memmove(self.slots.data_ptr(), step.slots.data_ptr(), 4 * step.num_tokens)
+            self._step, self._slot_views = step, (self.slots.numpy().data, step.slots.numpy().data)
+        self._slot_views[0][: step.num_tokens] = self._slot_views[1][: step.num_tokens]
         self._cpu.library.schedule_attention(self._schedule, ctypes.c_int64(step.num_seqs))
 
     def write(self, layer: AttentionLayer, key: Tensor, value: Tensor | None) -> None:

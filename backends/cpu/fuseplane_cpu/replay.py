@@ -23,7 +23,7 @@ class Recording:
     def __init__(self, program: Program, runtime: Runtime) -> None:
         self._step = program.step
         counts = {rows: row_count(0) for rows in program.step.counts}
-        self._counts = {rows: count.numpy() for rows, count in counts.items()}
+        self._counts = {rows: count.numpy().data for rows, count in counts.items()}
         buffers = _assign_buffers(program)
         self._outputs = tuple(buffers[slot] for slot in program.outputs)
 

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
 from fuseplane.backend import CacheSpec, Runtime, Sampling, Step
 from fuseplane.engine.blocks import Transfers
@@ -123,6 +122,10 @@ def _step(tensors: dict[str, torch.Tensor], num_ranks: int) -> Step:
     return Step(**fields(Step), sampling=Sampling(**fields(Sampling)), num_ranks=num_ranks)
 
 
+def _flat(tensor: torch.Tensor) -> memoryview:
+    return tensor.numpy().reshape(-1).data
+
+
 class Staging:
     """Owns the `Step`, and brings its sampled tokens back. On an asynchronous runtime the host need not wait."""
 
@@ -130,7 +133,10 @@ class Staging:
         self._runtime, device = runtime, runtime.device
         layout, on_host = _layout(cache, vocab_size), partial(torch.empty, device="cpu", pin_memory=runtime.pins_memory)
         self._host = {name: on_host(shape, dtype=dtype) for name, (shape, dtype) in layout.items()}
-        self._arrays: dict[str, NDArray[Any]] = {name: tensor.numpy() for name, tensor in self._host.items()}
+        # A step leaves the processor's caches cold, and then each call into NumPy or PyTorch takes tens of microseconds.
+        self._views = {name: _flat(tensor) for name, tensor in self._host.items()}
+        self._table_width = layout["block_tables"][0][1]
+        self._tokens: tuple[torch.Tensor, memoryview] | None = None  # a recording returns the same tensor each time
         self._mirrors: dict[str, torch.Tensor] = {}
         if runtime.is_asynchronous or not device.uses_host_memory:
             on_device = partial(torch.zeros, device=device.torch_device)
@@ -142,18 +148,24 @@ class Staging:
         self.step.host = _step(self._host, device.placement.size) if self._mirrors else None
 
     def fill(self, data: StepData) -> None:
-        columns, tables = data.columns, self._arrays["block_tables"]
+        columns, tables = data.columns, self._views["block_tables"]
         self._wait_for_copies()
         for name, values in columns.items():
-            self._arrays[name][: len(values)] = values
+            view = self._views[name]
+            flat = values.reshape(-1) if isinstance(values, np.ndarray) else array(view.format, values)
+            view[: len(flat)] = flat
         for row, table in enumerate(data.block_tables):
-            tables[row, : len(table)] = table
+            tables[row * self._table_width : row * self._table_width + len(table)] = table
         if self._mirrors:
             self._send(data)
         self.step.num_tokens, self.step.num_seqs = len(columns["token_ids"]), len(data.block_tables)
         self.step.num_logit_rows = len(columns["logit_rows"])
 
     def receive(self, tokens: torch.Tensor, count: int) -> Tokens:
+        if not self._mirrors:
+            if self._tokens is None or self._tokens[0] is not tokens:
+                self._tokens = tokens, _flat(tokens)
+            return self._tokens[1][:count].tolist()
         if not self._runtime.is_asynchronous:
             return tokens[:count].tolist()
         self._sampled[:count] = tokens[:count]

@@ -5,6 +5,7 @@ import re
 from abc import ABC, abstractmethod
 from contextlib import suppress
 from functools import cached_property
+from http import HTTPStatus
 from pathlib import Path
 from typing import Any
 
@@ -84,12 +85,11 @@ class HubRepository(ModelFiles):
             return None
 
     def _note_missing(self, filename: str) -> None:
-        """The client does so itself only if the hub names the commit in its refusal, which a mirror may not."""
-        if self.revision and _COMMIT.fullmatch(self.revision):
-            with suppress(OSError):
-                marker = self._cache / ".no_exist" / self.revision / filename
-                marker.parent.mkdir(parents=True, exist_ok=True)
-                marker.touch()
+        """As the client does for the hub's own refusal. It takes a mirror's bare 404 for a network fault."""
+        with suppress(OSError):
+            marker = self._cache / ".no_exist" / str(self.revision) / filename
+            marker.parent.mkdir(parents=True, exist_ok=True)
+            marker.touch()
 
     def _download(self, filename: str) -> str | None:
         from huggingface_hub import errors, hf_hub_download
@@ -97,7 +97,6 @@ class HubRepository(ModelFiles):
         try:
             return hf_hub_download(self.name, filename, revision=self.revision, cache_dir=self.download_dir)
         except errors.RemoteEntryNotFoundError:
-            self._note_missing(filename)
             return None
         except errors.HFValidationError as error:
             problem = f"is no folder and no valid hub name ({brief(error)}); check it"
@@ -110,6 +109,8 @@ class HubRepository(ModelFiles):
         except Exception as error:
             # Without a network, a model that was downloaded whole must still open.
             if isinstance(error, errors.LocalEntryNotFoundError) and _COMMIT.fullmatch(self.revision or ""):
+                if getattr(getattr(error.__cause__, "response", None), "status_code", None) == HTTPStatus.NOT_FOUND:
+                    self._note_missing(filename)
                 return None
             problem = f"is no folder, and {filename} did not download ({brief(error)}); check the name and the network"
         raise CheckpointError(f"{self.name} {problem}")
