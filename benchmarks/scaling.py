@@ -71,7 +71,7 @@ def python_share(model: str) -> None:
 
     with AsyncLLM(model, **QUIET) as llm:
         for count, max_tokens in ((1, 384), (256, 24)):
-            with native_spans(llm.engine) as spans:
+            with native_spans(llm._thread.engine) as spans:
                 asyncio.run(stream(llm, count, max_tokens))
             steady = spans[len(spans) // 4 : -len(spans) // 4]
             whole, native = steady[-1][0] - steady[0][0], sum(end - begin for begin, end in steady[:-1])
@@ -128,10 +128,10 @@ def start(model: str) -> None:
     rounds = []
     for _ in range(5):
         with tempfile.TemporaryDirectory() as empty:
-            cold = process(_FIRST_TOKEN, model, FUSEPLANE_CACHE_ROOT=empty)
+            cold = process(_FIRST_TOKEN, model, FUSEPLANE_CACHE_DIR=empty)
             time.sleep(3)  # a virtual machine gives freed pages back, and taking them again is part of a start
             torch = process("import os, torch; os._exit(0)")
-            rounds.append((torch, process(_FIRST_TOKEN, model, FUSEPLANE_CACHE_ROOT=empty) - torch, cold - torch))
+            rounds.append((torch, process(_FIRST_TOKEN, model, FUSEPLANE_CACHE_DIR=empty) - torch, cold - torch))
             time.sleep(3)
     torch, warm, cold = map(statistics.median, zip(*rounds, strict=True))
     print(f"import torch: {torch:.2f} s; first token {warm:.2f} s later when warm, and {cold:.2f} s when cold")

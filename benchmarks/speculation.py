@@ -15,7 +15,7 @@ _SOURCES = [inspect.getsource(function) for function in (textwrap.indent, statis
 TASKS = {
     "copy": [f"Repeat the following text word for word.\n\n{passage}" for passage in _PASSAGES],
     "edit": [
-        f"Fix the spelling mistakes in this text, and change nothing else.\n\n{_PASSAGES[0].replace('the ', 'teh ', 2)}",
+        f"Fix the spelling mistakes in this text, and nothing else.\n\n{_PASSAGES[0].replace('the ', 'teh ', 2)}",
         f"Rename the argument `data` to `values` in this function.\n\n```python\n{_SOURCES[1]}```",
         f"Rename the argument `prefix` to `margin` in this function.\n\n```python\n{_SOURCES[0]}```",
     ],

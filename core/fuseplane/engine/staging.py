@@ -133,7 +133,7 @@ class Staging:
         self._runtime, device = runtime, runtime.device
         layout, on_host = _layout(cache, vocab_size), partial(torch.empty, device="cpu", pin_memory=runtime.pins_memory)
         self._host = {name: on_host(shape, dtype=dtype) for name, (shape, dtype) in layout.items()}
-        # A step leaves the processor's caches cold, and then each call into NumPy or PyTorch takes tens of microseconds.
+        # A step leaves the processor's caches cold, and a call into NumPy or PyTorch then takes tens of microseconds.
         self._views = {name: _flat(tensor) for name, tensor in self._host.items()}
         self._table_width = layout["block_tables"][0][1]
         self._tokens: tuple[torch.Tensor, memoryview] | None = None  # a recording returns the same tensor each time

@@ -59,7 +59,7 @@ class HubRepository(ModelFiles):
         return {"revision": self.revision, "cache_dir": self.download_dir}
 
     def find(self, filename: str) -> Path | None:
-        # The hub's cache is read here, by its documented layout, because importing its client takes a tenth of a second.
+        # The hub's cache is read by its documented layout, because importing its client takes a tenth of a second.
         commit = self._commit()
         if commit and (self._cache / ".no_exist" / commit / filename).is_file():
             return None
