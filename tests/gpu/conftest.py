@@ -5,6 +5,7 @@ import torch
 from gpu.cards import Card
 
 from fuseplane_gpu import evidence
+from fuseplane_gpu.distributed import DISTRIBUTED
 from fuseplane_gpu.triton_kernels import TRITON
 
 _CHECKED = pytest.StashKey()
@@ -12,7 +13,8 @@ _CHECKED = pytest.StashKey()
 
 def pytest_sessionfinish(session, exitstatus):
     if os.environ.get("FUSEPLANE_UPDATE_EVIDENCE") and exitstatus == pytest.ExitCode.OK:
-        evidence.write(TRITON, session.config.stash.get(_CHECKED, {}))
+        for package in (TRITON, DISTRIBUTED) if _CHECKED in session.config.stash else ():
+            evidence.write(package, session.config.stash[_CHECKED])
 
 
 @pytest.fixture(autouse=True)
@@ -29,6 +31,11 @@ def dtype(request):
 def checked(request):
     """What the run's tests have checked, by level of evidence."""
     return request.config.stash.setdefault(_CHECKED, {evidence.INTERPRETED: [], evidence.COMPILED: []})
+
+
+@pytest.fixture
+def bound(checked):
+    return checked.setdefault(evidence.BOUND, [])
 
 
 @pytest.fixture

@@ -5,6 +5,7 @@ import torch
 from gpu.cards import assert_quantized_alike, assert_same_bits
 
 from fuseplane import ops
+from fuseplane_gpu.add_norm import add_rms_norm
 from support.native import activations, assert_rounding_apart
 
 FP8 = [(architecture, f"fp8_{one}") for architecture in ("sm90", "gfx942") for one in ("static", "token", "group")]
@@ -88,6 +89,14 @@ def test_silu_and_quantize(card_of, dtype, architecture, variant):
         for rows, width in SHAPES:
             args = {"x": activations(rows, 2 * width, dtype, 2), "scale": card.static_scale(scheme, 0.02)}
             assert_quantized_alike(*on_both(card, ops.silu_and_mul_quant, scheme=scheme, **args), scheme, dtype)
+
+
+def test_add_and_norm(card_of, dtype):
+    for rows, size in [(1, 4096), (9, 100), (0, 48)]:
+        args = norm_args(rows, size, dtype, True) | {"y": activations(rows, size, dtype)}
+        actual, expected = on_both(card_of("sm90"), add_rms_norm, **args)
+        assert_same_bits(actual[0], expected[0])
+        assert_rounded_alike(actual[1], expected[1])
 
 
 def test_add_norm_and_pad(card_of, dtype):

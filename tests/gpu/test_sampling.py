@@ -55,6 +55,7 @@ def test_edits_apply_in_every_part_of_a_row(card_of):
     assert copy[2, 8999] == (logits[2, 8999] + 9) / 1.5 - 0.25
 
 
+@pytest.mark.filterwarnings("ignore:All-NaN")
 @pytest.mark.parametrize("value", [torch.nan, -torch.inf, torch.inf])
 def test_any_logits_give_a_token_and_experts(card_of, value):
     """Padded rows hold anything, and what is chosen for them is used as an index."""

@@ -55,7 +55,9 @@ class HostRecorder(Recorder):
 
     def record(self, work: Work) -> Work:
         tape: list[Work] = []
-        with _recording_to(tape), _Methods():
+        # Gloo finishes some collectives as they are waited for, and a replay does its own waiting.
+        wait = _recording_to(None)(torch.distributed.Work.wait)
+        with _recording_to(tape), _Methods(), patch.object(torch.distributed.Work, "wait", wait):
             work()
 
         def replay() -> None:

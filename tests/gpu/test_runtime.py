@@ -1,0 +1,215 @@
+"""The runtime for a real card, on fake `cuda` tensors."""
+
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+from unittest.mock import patch
+
+import pytest
+import torch
+from gpu.fake_card import fake_card
+
+from fuseplane import LLM, SamplingParams
+from fuseplane.backend import Placement, Program
+from fuseplane.compiler import lower
+from fuseplane.config import EngineSettings
+from fuseplane.errors import PlatformError, SettingsError
+from fuseplane.plugins import Plugins
+from fuseplane_gpu import installed
+from fuseplane_gpu.backend import GIB
+from fuseplane_gpu.capture.pieces import Pieces
+from fuseplane_gpu.capture.recorder import alias_of
+from fuseplane_gpu.runtime import GpuRuntime
+from support.logits import random_ids
+from support.plans import write_config
+
+SMALL = {"platform": "cuda", "load_format": "dummy", "skip_tokenizer_init": True, "without": ["flashinfer"]}
+SMALL |= {"max_num_seqs": 2, "max_num_batched_tokens": 8, "enable_prefix_caching": False, "swap_space": 0.01}
+MIXTURE = {"first_k_dense_replace": 0, "n_group": 2, "topk_group": 1}
+
+
+@pytest.fixture
+def card():
+    with fake_card() as card:
+        yield card
+
+
+@pytest.fixture
+def start(card, tmp_path):
+    made = []
+
+    def start(family="Llama", scheme="16", changes=None, **settings):
+        model = write_config(tmp_path, family, scheme, num_hidden_layers=1, **changes or {})
+        made.append(LLM(model, **SMALL | settings))
+        return made[-1]
+
+    yield start
+    for llm in made:
+        llm.close()
+
+
+def generate(llm, *lengths, **params):
+    prompts = [{"prompt_token_ids": random_ids(length)} for length in lengths]
+    return llm.generate(prompts, SamplingParams(**{"max_tokens": 2, "ignore_eos": True} | params), use_tqdm=False)
+
+
+@contextmanager
+def watching(card):
+    """Inside a program's calls, recorded or not, any host tensor fails."""
+
+    def watched(method):
+        def run(*args):
+            with card.in_step():
+                return method(*args)
+
+        return run
+
+    with (
+        patch.object(Program, "run_eagerly", watched(Program.run_eagerly)),
+        patch.multiple(Pieces, __init__=watched(Pieces.__init__), __call__=watched(Pieces.__call__)),
+    ):
+        yield
+
+
+@pytest.mark.parametrize(
+    ("family", "scheme", "changes"),
+    [
+        ("Llama", "16", {}),
+        pytest.param("Llama", "fp8_static", {}, marks=pytest.mark.slow),
+        pytest.param("Qwen3", "nvfp4", {}, marks=pytest.mark.slow),
+        pytest.param("DeepseekV3", "fp8_group", MIXTURE, marks=pytest.mark.slow),
+        pytest.param("GptOss", "16", {}, marks=pytest.mark.slow),
+    ],
+)
+def test_no_host_tensor_strays_into_a_step(card, start, family, scheme, changes):
+    with watching(card):
+        llm = start(family, scheme, changes)
+        num_graphs, card.copies = len(card.graphs), []
+        outputs = generate(llm, 3, 11, temperature=0.8, top_k=5, repetition_penalty=1.2)
+    assert [len(one.outputs[0].token_ids) for one in outputs] == [2, 2]
+    assert card.copies and all(card.copies)
+    assert len(card.graphs) == num_graphs > 0
+    assert len({graph.capture_begin.call_args.args[1] for graph in card.graphs}) == 1  # the pool
+
+
+def test_a_planted_host_tensor_is_caught(card, start, monkeypatch):
+    from fuseplane_gpu.triton_kernels import rowwise
+
+    monkeypatch.setattr(rowwise, "silu_and_mul", lambda x: x[:, : x.shape[1] // 2] * torch.ones(()))
+    with watching(card), pytest.raises(AssertionError, match="meets a host tensor"):
+        start()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("family", "level"), [("Llama", 0), ("DeepseekV3", 2)])
+def test_no_step_launches_a_kernel_that_the_start_did_not_compile(card, start, monkeypatch, family, level):
+    monkeypatch.setattr(GpuRuntime, "max_recorded_tokens", 8)
+    limits = {"max_num_seqs": 21, "max_num_batched_tokens": 300, "optimization_level": level}
+    llm = start(family, changes=MIXTURE, **limits)
+    compiled, card.builds = set(card.builds), []
+    for length in (*range(1, 36), 47, 48, 63, 65, 80, 127, 144, 255, 272, 299, 450):
+        generate(llm, length, max_tokens=1)
+    for count in (2, 3, 16, 17, 21):
+        generate(llm, *[1] * count)
+    assert card.builds
+    assert set(card.builds) <= compiled
+
+
+def test_the_budget_is_what_is_free_at_most(card, start):
+    assert start(enforce_eager=True).engine.memory.budget_bytes == int(0.9 * 80 * GIB)
+    card.free_bytes = 11 * GIB
+    eager, recorded = (start(enforce_eager=is_eager).engine.memory for is_eager in (True, False))
+    assert eager.budget_bytes == 10 * GIB
+    assert recorded.step_bytes > eager.step_bytes
+    assert recorded.weight_bytes + recorded.step_bytes + recorded.num_blocks * recorded.bytes_per_block <= 10 * GIB
+    card.free_bytes = GIB // 2
+    with pytest.raises(SettingsError, match="other programs or engines"):
+        start()
+
+
+def test_swap_is_pinned_and_does_not_make_the_host_wait(card, start):
+    cache = start(enforce_eager=True, preemption_mode="swap").engine.runner.cache
+    assert any(one.shape[1:] == cache.blocks.shape[1:] for one in card.pinned)
+    card.copies = []
+    cache.swap_out([(1, 0)])
+    cache.swap_in([(0, 2)])
+    assert card.copies == [True, True]
+
+
+def test_each_rank_takes_a_card_of_its_own(card):
+    device = Plugins().choose_device("cuda", {})
+
+    def runtime(executor="mp"):
+        made = GpuRuntime(replace(device, placement=Placement(5, 8, 1, 4)))
+        made.settings = EngineSettings(model="any", distributed_executor_backend=executor)
+        return made
+
+    with pytest.raises(SettingsError, match="4 ranks need a card each, and this process sees 1"):
+        runtime().active()
+    assert runtime("ray").index == 0
+    card.count = 4
+    runtime().active()
+    card.cuda.device.assert_called_once_with(1)
+    card.count = 0
+    with pytest.raises(PlatformError, match="install a driver"):
+        runtime().active()
+
+
+@pytest.mark.parametrize(
+    ("build", "has_triton", "message"),
+    [
+        (None, True, "built for the CPU alone; install its build for CUDA"),
+        ("rocm", True, "built for ROCm; install its build for CUDA"),
+        ("cuda", False, r"Triton is not installed; install fuseplane\[cuda\]"),
+    ],
+)
+def test_a_card_needs_its_build_of_pytorch_and_triton(card, build, has_triton, message):
+    fakes = patch.multiple(installed, torch_build=lambda: build, is_installed=lambda _: has_triton)
+    with fakes, pytest.raises(PlatformError, match=message):
+        Plugins().choose_device("cuda", {})
+
+
+def test_the_build_is_read_without_asking_pytorch():
+    assert installed.torch_build() == ("rocm" if torch.version.hip else "cuda" if torch.version.cuda else None)
+
+
+@pytest.mark.slow
+def test_inductor_is_given_tensors_on_the_card(tmp_path):
+    """The export is real. Compiling needs a card, so the package is a stand-in that runs the exported graph."""
+    exported, opened = [], []
+
+    def package(program, package_path, inductor_configs):
+        exported.append(program)
+        with open(package_path, "w") as file:  # noqa: PTH123
+            file.write(str(len(exported) - 1))
+
+    class Loader:
+        def __init__(self, path, name, is_single_threaded, num_runners, index):
+            opened.append(is_single_threaded)
+            with open(path) as file:  # noqa: PTH123
+                self.run = partial(lambda module, tensors: module(*tensors), exported[int(file.read())].graph_module)
+
+    model = write_config(tmp_path, num_hidden_layers=1)
+    with (
+        patch.object(torch._inductor, "aoti_compile_and_package", package),
+        patch.object(lower.torch._C._aoti, "AOTIModelPackageLoader", Loader),
+        fake_card(has_toolkit=True),
+    ):
+        llm = LLM(model, compilation_config={"cache_dir": tmp_path / "cache", "mode": 3}, **SMALL)
+        generate(llm, 3)
+        llm.close()
+    assert opened and all(opened)
+    for program in exported:
+        inputs = [node.meta["val"] for node in program.graph.find_nodes(op="placeholder")]
+        assert {one.device.type for one in inputs} == {"cuda"}
+        assert isinstance(inputs[0].shape[0], torch.SymInt)
+
+
+def test_an_alias_shares_memory_and_does_not_own_it():
+    whole = torch.arange(24.0).view(4, 6)
+    uses = torch._C._storage_Use_Count(whole.untyped_storage()._cdata)
+    alias = alias_of(whole[1:, 2:5])
+    assert torch._C._storage_Use_Count(whole.untyped_storage()._cdata) == uses
+    whole += 1
+    assert torch.equal(alias, whole[1:, 2:5])
+    assert alias_of(whole[:, :0]).shape == (4, 0)
