@@ -13,8 +13,10 @@ _CHECKED = pytest.StashKey()
 
 def pytest_sessionfinish(session, exitstatus):
     if os.environ.get("FUSEPLANE_UPDATE_EVIDENCE") and exitstatus == pytest.ExitCode.OK:
-        for package in (TRITON, DISTRIBUTED) if _CHECKED in session.config.stash else ():
-            evidence.write(package, session.config.stash[_CHECKED])
+        passed = session.config.stash.get(_CHECKED, {})
+        for package in (TRITON, DISTRIBUTED):
+            if any(kernel in package.modules for checks in passed.values() for kernel, _, _ in checks):
+                evidence.write(package, passed)
 
 
 @pytest.fixture(autouse=True)

@@ -25,6 +25,7 @@ class FakeCard(TorchFunctionMode):
         self.free_bytes = 79 * GIB
         self.count = 1
         self.is_in_step = False
+        self.is_bypassed = False
         self.builds = []  # for each launch, what Triton would compile it for
         self.pinned = []
         self.graphs = []
@@ -32,6 +33,8 @@ class FakeCard(TorchFunctionMode):
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
         kwargs = dict(kwargs or {})
+        if self.is_bypassed:
+            return function(*args, **kwargs)
         is_pinned = kwargs.pop("pin_memory", False)
         tensors = [one for one in tree_leaves((args, kwargs)) if isinstance(one, torch.Tensor)]
         if function is torch.Tensor.copy_ and len({one.device.type for one in tensors}) == 2:

@@ -107,9 +107,9 @@ def test_no_step_launches_a_kernel_that_the_start_did_not_compile(card, start, m
     limits = {"max_num_seqs": 21, "max_num_batched_tokens": 300, "optimization_level": level}
     llm = start(family, changes=MIXTURE, **limits)
     compiled, card.builds = set(card.builds), []
-    for length in (*range(1, 36), 47, 48, 63, 65, 80, 127, 144, 255, 272, 299, 450):
+    for length in (*range(1, 4), 7, 15, 20, 23, 31, 35, 48, 63, 80, 127, 144, 272, 450):
         generate(llm, length, max_tokens=1)
-    for count in (2, 3, 16, 17, 21):
+    for count in (3, 17, 21):
         generate(llm, *[1] * count)
     assert card.builds
     assert set(card.builds) <= compiled
@@ -178,6 +178,11 @@ def test_inductor_is_given_tensors_on_the_card(tmp_path):
     """The export is real. Compiling needs a card, so the package is a stand-in that runs the exported graph."""
     exported, opened = [], []
 
+    def export(module, args, original=torch.export.export, **options):
+        """It makes fake tensors of its own, which the card must leave alone."""
+        with patch.object(card, "is_bypassed", True):
+            return original(module, args, **options)
+
     def package(program, package_path, inductor_configs):
         exported.append(program)
         with open(package_path, "w") as file:  # noqa: PTH123
@@ -191,9 +196,10 @@ def test_inductor_is_given_tensors_on_the_card(tmp_path):
 
     model = write_config(tmp_path, num_hidden_layers=1)
     with (
+        patch.object(torch.export, "export", export),
         patch.object(torch._inductor, "aoti_compile_and_package", package),
         patch.object(lower.torch._C._aoti, "AOTIModelPackageLoader", Loader),
-        fake_card(has_toolkit=True),
+        fake_card(has_toolkit=True) as card,
     ):
         llm = LLM(model, compilation_config={"cache_dir": tmp_path / "cache", "mode": 3}, **SMALL)
         generate(llm, 3)

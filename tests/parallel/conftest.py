@@ -12,7 +12,7 @@ from fuseplane.distributed.worker import serve
 class ForkedLaunch(Launch):
     def start(self, size, resource):
         context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload(["fuseplane.distributed.worker", "fuseplane_cpu.linear"])
+        context.set_forkserver_preload(["fuseplane.distributed.worker", "fuseplane_cpu.linear", "triton"])
         self.processes = []
         for _ in range(size):
             ours, theirs = context.Pipe()
