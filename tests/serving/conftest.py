@@ -2,8 +2,8 @@ import pytest
 
 from fuseplane import LLM
 from support.models import copy_model
-from support.serving import COMPLETIONS, Served
-from support.tokenizer import CHAT_TEMPLATE
+from support.serving import COMPLETIONS, HERMES_TEXT, Served
+from support.tokenizer import CHAT_TEMPLATE, TOKEN_IDS
 
 _SHOWS_TOOLS = (
     "{% if tools %}<|system|>{% for tool in tools %}{{ tool.function.name }} {% endfor %}<|end|>{% endif %}"
@@ -18,7 +18,10 @@ def long_llama(tiny_llama, tmp_path_factory):
         tiny_llama,
         tmp_path_factory.mktemp("serving") / "model",
         config={"max_position_embeddings": 1 << 17},
-        tokenizer_config={"chat_template": CHAT_TEMPLATE + _SHOWS_TOOLS},
+        tokenizer_config={
+            "chat_template": CHAT_TEMPLATE + _SHOWS_TOOLS,
+            "added_tokens_decoder": {len(TOKEN_IDS): {"content": HERMES_TEXT}},
+        },
     )
 
 

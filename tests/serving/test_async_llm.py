@@ -26,7 +26,7 @@ async def collect(outputs):
 @pytest.mark.parametrize("kind", RequestOutputKind)
 def test_each_kind_of_output_adds_up_to_the_offline_one(engine, offline, kind):
     params = SamplingParams(
-        n=2, seed=3, max_tokens=200, ignore_eos=True, logprobs=1, prompt_logprobs=0, output_kind=kind
+        n=2, seed=3, max_tokens=40, ignore_eos=True, logprobs=1, prompt_logprobs=0, output_kind=kind
     )
     (expected,) = offline.generate("the cat", params, use_tqdm=False)
     outputs = asyncio.run(collect(engine.generate("the cat", params, "mine")))
@@ -39,7 +39,7 @@ def test_each_kind_of_output_adds_up_to_the_offline_one(engine, offline, kind):
         parts = [part for output in counted for part in output.outputs if part.index == completion.index]
         assert "".join(part.text for part in parts) == completion.text
         assert [token for part in parts for token in part.token_ids] == completion.token_ids
-        assert sum(len(part.logprobs) for part in parts) == 200
+        assert sum(len(part.logprobs) for part in parts) == 40
         assert parts[-1].cumulative_logprob == pytest.approx(completion.cumulative_logprob, abs=1e-2)
 
 

@@ -7,6 +7,7 @@ import pytest
 
 from support.serving import CHAT, COMPLETIONS
 
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # as the openai package calls /v1/completions
 HI = [{"role": "user", "content": "hi"}]
 TOOL = {"type": "function", "function": {"name": "time"}}
 
@@ -41,6 +42,8 @@ BAD = [
     ((COMPLETIONS, b"[" * 100_000), "nested"),
     (schema(json.loads('{"items":' * 70 + "{}" + "}" * 70)), "nested"),
     ((COMPLETIONS, {}), "prompt is missing"),
+    (text(prompt=None), "prompt is missing"),
+    (text(max_tokens=1.5), "max_tokens=1.5"),
     (text(prompt=""), "empty"),
     (text(prompt=[]), "empty"),
     (text(prompt=["it", ""]), "prompt 1"),

@@ -7,8 +7,8 @@ import pytest
 from pydantic import BaseModel
 
 from fuseplane import SamplingParams
-from support.serving import CHAT
-from support.tokenizer import TOKEN_IDS, byte_ids
+from support.serving import CHAT, HERMES_TEXT
+from support.tokenizer import EOS_IDS, TOKEN_IDS, byte_ids
 
 HI = [{"role": "user", "content": "hi"}]
 CITY = {
@@ -31,10 +31,6 @@ def both_ways(client, **settings):
     with client.chat.completions.stream(**request) as stream:
         list(stream)
         return client.chat.completions.create(**request).choices[0], stream.current_completion_snapshot.choices[0]
-
-
-def forced(text):
-    return {"structured_outputs": {"choice": [text]}}
 
 
 def test_streamed_whole_and_offline_agree(client, offline):
@@ -64,7 +60,7 @@ def test_a_chat_has_no_limit_of_its_own(client):
 
 
 def test_an_emojis_bytes_join_to_its_utf8(client):
-    for choice in both_ways(client, logprobs=True, extra_body=forced("🙂")):
+    for choice in both_ways(client, logprobs=True, extra_body={"structured_outputs": {"choice": ["🙂"]}}):
         assert choice.message.content == "🙂"
         assert len(choice.logprobs.content) >= 4
         assert b"".join(bytes(entry.bytes) for entry in choice.logprobs.content) == "🙂".encode()
@@ -78,7 +74,7 @@ def test_parts_nulls_and_the_developer_role_are_as_the_plain_forms(server):
         {"role": "user", "content": [{"type": "text", "text": "hi"}], "tool_calls": None, "audio": None},
     ]
     names = "model n stop stream stream_options temperature tools tool_choice logprobs response_format store audio"
-    spelt_out = server.ask(CHAT, request | {"messages": messages} | dict.fromkeys(names.split())).body
+    spelt_out = server.ask(CHAT, request | {"messages": messages, "max_tokens": 4.0} | dict.fromkeys(names.split())).body
     assert spelt_out["choices"] == plain["choices"]
     assert spelt_out["prompt_token_ids"] == plain["prompt_token_ids"]
 
@@ -132,14 +128,13 @@ def test_a_named_tools_first_delta(client):
 
 
 def test_hermes_calls_are_parsed_and_can_be_sent_back(client):
-    calls = [{"name": "weather", "arguments": {"city": "Oslo"}}, {"name": "time", "arguments": {"city": "Lima"}}]
-    text = "Let me see.\n" + "\n".join(f"<tool_call>\n{json.dumps(call)}\n</tool_call>" for call in calls)
-    for choice in both_ways(client, tools=TOOLS, extra_body=forced(text)):
+    says_it = {"logit_bias": {len(TOKEN_IDS): 50, EOS_IDS[0]: 100}, "extra_body": {"min_tokens": 1}}
+    for choice in both_ways(client, tools=TOOLS, **says_it):
         found = [(call.function.name, json.loads(call.function.arguments)) for call in choice.message.tool_calls]
-        assert found == [tuple(call.values()) for call in calls]
+        assert found == [("weather", {"city": "Oslo"}), ("time", {"city": "Lima"})]
         assert (choice.message.content.strip(), choice.finish_reason) == ("Let me see.", "tool_calls")
         result = {"role": "tool", "tool_call_id": choice.message.tool_calls[0].id, "content": "cold"}
         again = chat(client, [*HI, choice.message, result], max_tokens=1, extra_body={"return_token_ids": True})
         assert again.prompt_token_ids[-4:] == [TOKEN_IDS[letter] for letter in "Oslo"]
-    (ignored,) = chat(client, tools=TOOLS, tool_choice="none", extra_body=forced(text)).choices
-    assert (ignored.message.content, ignored.message.tool_calls) == (text, None)
+    (ignored,) = chat(client, tools=TOOLS, tool_choice="none", **says_it).choices
+    assert (ignored.message.content, ignored.message.tool_calls) == (HERMES_TEXT, None)

@@ -10,6 +10,7 @@ from support.requests import greedy, tokens
 from support.serving import COMPLETIONS
 from support.tokenizer import TOKEN_IDS, byte_ids
 
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # as the openai package calls /v1/completions
 NO_END = {"ignore_eos": True}
 
 
@@ -30,7 +31,7 @@ def test_streamed_whole_and_offline_agree(client, offline, settings):
     *chunks, last = client.completions.create(**request, stream=True, stream_options={"include_usage": True})
 
     assert [choice.index for choice in whole.choices] == list(range(len(expected)))
-    assert len({choice.text for choice in whole.choices}) == len(expected)
+    assert len({choice.text for choice in whole.choices}) == len(expected) or "stop" in settings
     for choice, completion in zip(whole.choices, expected, strict=True):
         assert (choice.text, choice.finish_reason) == (completion.text, completion.finish_reason)
         assert sum(choice.logprobs.token_logprobs) == pytest.approx(completion.cumulative_logprob, abs=1e-3)

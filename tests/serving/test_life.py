@@ -51,6 +51,7 @@ def test_a_vllm_setting_in_a_file(command, tmp_path):
     assert "max_loras is a setting of vLLM's" in command("serve", "m", "--config", tmp_path / "a.yaml").err
 
 
+@pytest.mark.slow
 def test_a_model_that_does_not_load():
     with Served("/no/such/model", waits=False) as server:
         assert server.process.wait(PATIENCE) == 1

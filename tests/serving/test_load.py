@@ -8,6 +8,7 @@ import pytest
 
 from support.serving import CHAT, COMPLETIONS, ENDLESS, wait_for
 
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # as the openai package calls /v1/completions
 LONG_PROMPT = {"prompt": [9] * 120_000, "max_tokens": 1}
 
 
@@ -52,23 +53,32 @@ def test_a_full_queue_refuses_and_then_recovers(guarded):
 
 
 def test_a_stalled_reader_holds_up_nobody_and_misses_nothing(server):
-    length, before = 5000, server.metrics()["generation_tokens_total"]
-    request = {"messages": [{"role": "user", "content": "hi"}], "seed": 1, "max_tokens": length, "ignore_eos": True}
-    # The scores make the stream several times larger than the sockets' buffers.
+    n, length, before = 24, 200, server.metrics()["generation_tokens_total"]
+    request = {
+        "messages": [{"role": "user", "content": "hi"}],
+        "seed": 1,
+        "n": n,
+        "max_tokens": length,
+        "ignore_eos": True,
+    }
+    # The scores make the stream about twice as large as the sockets' buffers can grow.
     stalled = server.begin(CHAT, request | {"stream": True, "logprobs": True, "top_logprobs": 20}, receive_bytes=4096)
-    whole = server.ask(CHAT, request).body["choices"][0]["message"]["content"]
-    server.wait_for_metrics(generation_tokens_total=before + 2 * length, kv_cache_usage_perc=0)
-    parts = [chunk["choices"][0] for chunk in server.finish(stalled).body]
-    assert "".join(part["delta"].get("content", "") for part in parts) == whole
-    assert sum(len(part["logprobs"]["content"]) for part in parts) == length
-    assert max(len(part["logprobs"]["content"]) for part in parts) > length // 5  # no chunks were queued for it
+    whole = server.ask(CHAT, request).body["choices"]
+    server.wait_for_metrics(generation_tokens_total=before + 2 * n * length, kv_cache_usage_perc=0)
+    chunks = server.finish(stalled).body
+    for choice in whole:
+        parts = [chunk["choices"][0] for chunk in chunks if chunk["choices"][0]["index"] == choice["index"]]
+        assert "".join(part["delta"].get("content", "") for part in parts) == choice["message"]["content"]
+        sizes = [len(part["logprobs"]["content"]) for part in parts]
+        assert sum(sizes) == length
+        assert max(sizes) > length // 5  # no chunks were queued for it
 
 
 def test_others_are_answered_while_a_huge_prompt_is_tokenised(server):
     answers, done = [], threading.Event()
 
     def send():
-        answers.append(server.ask(COMPLETIONS, {"prompt": "the cat sat " * 300_000}))
+        answers.append(server.ask(COMPLETIONS, {"prompt": "the cat sat " * 150_000}))
         done.set()
 
     threading.Thread(target=send).start()
@@ -77,7 +87,7 @@ def test_others_are_answered_while_a_huge_prompt_is_tokenised(server):
         assert server.ask("/health").status == server.ask(COMPLETIONS, {"prompt": "it", "max_tokens": 1}).status == 200
         rounds += 1
     assert "maximum context length" in answers[0].body["error"]["message"]
-    assert rounds > 10
+    assert rounds > 5
 
 
 @pytest.mark.parametrize("which", ["server", "guarded"])

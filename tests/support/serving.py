@@ -18,6 +18,11 @@ PATIENCE = 180
 COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
 # It would run for many minutes on a model with a long context.
 ENDLESS = {"prompt": "the cat", "max_tokens": 120_000, "ignore_eos": True}
+# The serving tests' tokenizer has one token that spells all of this, so `logit_bias` can force it.
+HERMES_TEXT = (
+    'Let me see.\n<tool_call>\n{"name": "weather", "arguments": {"city": "Oslo"}}\n</tool_call>\n'
+    '<tool_call>\n{"name": "time", "arguments": {"city": "Lima"}}\n</tool_call>'
+)
 
 
 def wait_for(condition):

@@ -84,9 +84,10 @@ def _describe(error: ValidationError, model: type[BaseModel], body: dict[str, An
 
 def _path(problem: Mapping[str, Any], value: Any) -> list[str | int]:
     """The complaint's place, without pydantic's names for the members of unions."""
-    path = []
-    for part in problem["loc"]:
+    path, parts = [], problem["loc"]
+    is_missing = problem["type"] == "missing"
+    for part in parts[:-1] if is_missing else parts:
         if (isinstance(value, dict) and part in value) or (isinstance(value, list) and isinstance(part, int)):
             path.append(part)
             value = value[part]
-    return [*path, problem["loc"][-1]] if problem["type"] == "missing" else path
+    return [*path, parts[-1]] if is_missing else path

@@ -8,7 +8,6 @@ MAX_N = 128
 MAX_STOPS = 32
 MAX_STOP_CHARACTERS = 1024
 MAX_TOKEN_SETTINGS = 1024  # entries of logit_bias or of stop_token_ids
-MAX_TOOLS = 128
 
 _T = TypeVar("_T")
 List: TypeAlias = Annotated[list[_T], Field(fail_fast=True)]  # or a million bad entries give a million complaints
@@ -22,9 +21,15 @@ class Body(BaseModel):
 
     @model_validator(mode="before")
     @classmethod
-    def _without_nulls(cls, given: Any) -> Any:
-        """A field that is null is as if absent."""
-        return {name: one for name, one in given.items() if one is not None} if isinstance(given, dict) else given
+    def _plain(cls, given: Any) -> Any:
+        """A field that is null is as if absent, and 5.0 is an integer."""
+        if not isinstance(given, dict):
+            return given
+        return {
+            name: int(value) if isinstance(value, float) and value.is_integer() and abs(value) < 1 << 53 else value
+            for name, value in given.items()
+            if value is not None
+        }
 
 
 class StreamOptions(Body):
@@ -139,7 +144,7 @@ class Message(Body):
 
 
 class Function(Body):
-    name: str = Field(min_length=1, max_length=256)
+    name: str
     description: str | None = None
     parameters: _Schema | None = None
     strict: bool | None = None
@@ -162,7 +167,7 @@ class NamedTool(Body):
 class Conversation(Body):
     """What the chat template reads, besides the messages."""
 
-    tools: List[Tool] | None = Field(None, max_length=MAX_TOOLS)
+    tools: List[Tool] | None = None
     add_generation_prompt: bool | None = Field(None, description="by default on, unless the last message is continued")
     continue_final_message: bool = False
     chat_template_kwargs: dict[str, Any] = {}
