@@ -1,4 +1,7 @@
+import gc
+
 import pytest
+import torch
 
 from fuseplane.testing.settings import CheckSettings
 from fuseplane.testing.subject import Subject
@@ -18,4 +21,9 @@ def run_here(tmp_path):
     def run(name, **settings):
         return run_check(all_checks(Subject(CheckSettings(**settings), tmp_path))[name])
 
-    return run
+    # The tensors are small, and on a busy machine threads would spend their time waiting for each other.
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    gc.freeze()  # closing an engine collects garbage, which would otherwise walk all of torch each time
+    yield run
+    torch.set_num_threads(threads)

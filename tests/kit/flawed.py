@@ -206,7 +206,10 @@ def fuseplane_passes(fault):
 
 @own
 def fuseplane_fusion_support(fault):
-    cells = [Cell("fuse_flawed", kernel="flawed_add_and_norm"), Cell("fuse_rope_kvcache", kernel="flawed_rope_write_kv")]
+    cells = [
+        Cell("fuse_flawed", kernel="flawed_add_and_norm"),
+        Cell("fuse_rope_kvcache", kernel="flawed_rope_write_kv"),
+    ]
     return cells + [Cell("fuse_act_quant", "fp8_static")] * (fault == "cell with no kernel")
 
 

@@ -75,7 +75,9 @@ def test_without_its_fault_the_check_passes(run, name):
 
 def test_the_failing_input_is_cut_down_to_the_smallest(run):
     message = run(NORM, "rows past a tile").message
-    assert re.search(r"smallest failing input: rms_norm\(x=\w+\[tokens, \d+\].*\n.*odd sizes.*\n  a step of 9 ", message)
+    assert re.search(
+        r"smallest failing input: rms_norm\(x=\w+\[tokens, \d+\].*\n.*odd sizes.*\n  a step of 9 ", message
+    )
 
 
 @pytest.mark.slow

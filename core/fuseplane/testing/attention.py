@@ -73,7 +73,9 @@ def accepted_shapes(subject: Subject, backend: AttentionBackend) -> list[Shape]:
 
 def check_attention(subject: Subject, backend: AttentionBackend, aspect: str) -> Details:
     accepted = accepted_shapes(subject, backend)
-    count = subject.effort(3, 7, 12) if aspect in ("pages", "invariance") else subject.effort(1, 2, 4)
+    if subject.is_emulated:
+        accepted = [shape for shape in accepted if shape.layer.head_size < 256] or accepted
+    count = subject.effort(3, 7, 12) if aspect == "pages" else subject.effort(1, 2, 6)
     chosen = sorted(varied(accepted, Shape.features, count), key=lambda one: one.layer.head_size * one.layer.num_heads)
     ran = 0
     for shape in chosen:

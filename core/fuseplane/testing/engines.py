@@ -59,7 +59,7 @@ def hold_engine(
         def trial(spans: Spans) -> None:
             _compare(ours, theirs, spans, tolerance, scores_prompts)
 
-        ran, stats = hold(subject, title, trial, tried, describe), ours.get_stats()
+        ran, stats = hold(subject, title, trial, tried, describe, most_cuts=12), ours.get_stats()
     if stats.num_held_blocks:
         raise Failed(f"{stats.num_held_blocks} blocks are still held after the requests have ended")
     return {

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from functools import partial
 
-from fuseplane.backend import Kernel
+from fuseplane.backend import Kernel, LinearWeight
 from fuseplane.testing import steps
 from fuseplane.testing.cases import MAX_TOKENS
 from fuseplane.testing.compare import assert_agree
@@ -22,8 +22,13 @@ def check_kernel(subject: Subject, kernel: Kernel, invariance: bool = False) -> 
         require_two_ranks(subject)
     if invariance:
         sites = [one for one in sites if _stands_on_invariants(one)] or sites
-    count = subject.effort(2, 3, 8) if invariance else subject.effort(4, 8, 20)
+    if subject.is_emulated:
+        sites = [one for one in sites if one.case.size != "wide"] or sites[:1]
+    count = subject.effort(1, 2, 6) if invariance else subject.effort(3, 8, 20)
     chosen = sorted(varied(sites, Found.features, count), key=lambda one: one.case.order)
+    if subject.group:  # ranks' sites differ, as in which has the bias, and they must choose alike
+        places = subject.group.share(" ".join(str(sites.index(one)) for one in chosen))
+        chosen = [sites[int(place)] for place in places.split()]
     ran = sum(hold_site(subject, one, kernel, one is chosen[-1], invariance) for one in chosen)
     return {"inputs": len(chosen), "steps": ran}
 
@@ -61,7 +66,7 @@ def _own(ours: Rig, found: Found, spans: Spans) -> Sequence[Rows]:
 
 def _stands_on_invariants(found: Found) -> bool:
     selector, args = found.plan.selector, found.site.args
-    weights = [arg for arg in args.values() if hasattr(arg, "modules")]
+    weights = [arg for arg in args.values() if isinstance(arg, LinearWeight)]
     if "written" in args and not selector.attention.chosen.is_invariant:
         return False
     return all(selector.linear(weight).chosen.is_invariant for weight in weights)

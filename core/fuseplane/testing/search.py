@@ -3,12 +3,13 @@
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, fields, is_dataclass, replace
+from itertools import product
 from typing import Any, TypeVar
 
 from torch import fx
 
 from fuseplane import ops
-from fuseplane.backend import Constant, Kernel, Site
+from fuseplane.backend import Constant, Kernel, LinearWeight, Site
 from fuseplane.compiler.graph import op_nodes
 from fuseplane.compiler.plan import Plan
 from fuseplane.config.compilation import FUSION_FLAGS
@@ -23,7 +24,7 @@ _NAMES = ("name", "names", "module", "index", "cut", "cuts")  # fields that say 
 _SIZES = ("row_shape", "shape", "widths", "in_features", "width", "head_size", "num_heads", "num_kv_heads", "scale")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Found:
     case: Case
     variation: Variation
@@ -80,12 +81,13 @@ def sites_in(subject: Subject, case: Case, variation: Variation, op_name: str | 
 def find_sites(subject: Subject, kernel: Kernel) -> list[Found]:
     """Every site that it accepts in the first round of plans that has any. Raises unless there is one."""
     reasons: list[str | None] = []
-    if found := _search(subject, [kernel], reasons, assumes_libraries=False):
+    if found := _search(subject, kernel, reasons, assumes_libraries=False):
         return found
     twins = [
         one for one in subject.with_libraries("fuseplane_kernels") if (one.name, one.op) == (kernel.name, kernel.op)
     ]
-    with_libraries = bool(twins and _search(subject, twins, [], assumes_libraries=True))
+    reasons = [] if twins else reasons
+    with_libraries = any(_search(subject, twin, reasons, assumes_libraries=True) for twin in twins)
     if not (reasons or with_libraries or kernel.op in CORE_OPS):
         raise Failed(f"no plan has an op called {kernel.op}; correct its name, or give a --model whose plan has it")
     raise unreached(subject, reasons or [f"no plan for this device has a site of {kernel.op}"], with_libraries)
@@ -101,37 +103,43 @@ def commonest(reasons: Iterable[str | None]) -> list[str]:
     return [reason for reason, _ in Counter(filter(None, reasons)).most_common(3)]
 
 
-def _search(
-    subject: Subject, kernels: Sequence[Kernel], reasons: list[str | None], assumes_libraries: bool
-) -> list[Found]:
-    for cases, variations in _rounds(subject, CORE_OPS.get(kernels[0].op)):
+def _search(subject: Subject, kernel: Kernel, reasons: list[str | None], assumes_libraries: bool) -> list[Found]:
+    for plans in _rounds(subject, CORE_OPS.get(kernel.op), Variation(assumes_libraries=assumes_libraries)):
         found = []
-        for variation in variations:
-            varied_so = replace(variation, assumes_libraries=assumes_libraries)
-            for one in (one for case in cases for one in sites_in(subject, case, varied_so, kernels[0].op)):
-                reasons.append(kernels[0].declines(one.site))
-                found += [one] if reasons[-1] is None else []
+        for one in (one for case, variation in plans for one in sites_in(subject, case, variation, kernel.op)):
+            reasons.append(kernel.declines(one.site))
+            found += [one] if reasons[-1] is None else []
         if found:
             return found
     return []
 
 
-def _rounds(subject: Subject, op: ops.Op | None) -> Iterator[tuple[Sequence[Case], list[Variation]]]:
-    """One fusion may take another's sites, and a kernel may serve only another's cache or weights."""
-    every, few = subject.flags, subject.few_cases
-    both = [every, ()] if op is None else [every] if op.is_fused else [(), every]
-    alone = [(flag,) for flag in every] if op is None or op.is_fused else []
-    arguments = op.reference.__annotations__ if op else {"cache": "", "weight": ""}
-    owners = [one.name for one in subject.backends if "cache" in arguments]
-    owners += [one.name for one in subject.linear_kernels if op is None or "PackedLinear" in str(arguments)]
-    if "group" not in arguments:
-        yield from ((subject.cases, [Variation(flags)]) for flags in both)
-        yield few, [Variation(flags) for flags in alone]
-        yield few, [Variation(flags, favourite=name) for name in dict.fromkeys(owners) for flags in both]
-    if "group" in arguments or op is None or op is ops.pad:
-        cases = [*few, Case("Llama", dtype="float16"), Case("Llama", size="wide")]
-        fusions = [(flag,) for flag in every if may_be_collective(flag)]
-        yield cases, [Variation(flags, num_ranks=2) for flags in [(), *fusions]]
+def _rounds(subject: Subject, op: ops.Op | None, plain: Variation) -> Iterator[Iterable[tuple[Case, Variation]]]:
+    """`op` is None for a backend's own, of which nothing is known."""
+    fused = replace(plain, flags=subject.flags)
+    usual = [fused, plain] if op is None else [fused] if op.is_fused else [plain]
+    is_collective = op is not None and "group" in op.reference.__annotations__
+    if not is_collective:
+        yield from (product(subject.cases, [variation]) for variation in usual)
+        yield ((case, one) for case in subject.few_cases for base in usual for one in _others(subject, case, base))
+    if is_collective or op is None or op is ops.pad:
+        cases = [*subject.few_cases, Case("Llama", dtype="float16"), Case("Llama", size="wide")]
+        fusions = [(flag,) for flag in subject.flags if may_be_collective(flag)]
+        for choices in [[()], fusions] if op and not op.is_fused else [fusions, [()]]:
+            yield product(cases, [replace(plain, flags=flags, num_ranks=2) for flags in choices])
+
+
+def _others(subject: Subject, case: Case, base: Variation) -> Iterator[Variation]:
+    """One fusion may take another's sites, and a kernel may serve only a cache or weights that were passed over."""
+    if (plan := subject.plan(case, base)) is None:
+        return
+    hindered = dict.fromkeys(site.fusion for site in plan.sites if site.reason)
+    yield from (replace(base, flags=(flag,)) for flag in hindered)
+    weights = [weight for weight in plan.weights if isinstance(weight, LinearWeight)]
+    chosen = {plan.selector.attention.chosen.name, *(plan.selector.linear(weight).chosen.name for weight in weights)}
+    able = [one.name for one in subject.backends if not one.declines(plan.cache)]
+    able += [one.name for one in subject.linear_kernels if not all(map(one.declines, weights))]
+    yield from (replace(base, favourite=name) for name in able if name not in chosen)
 
 
 def may_be_collective(flag: str) -> bool:

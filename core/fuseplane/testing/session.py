@@ -32,6 +32,8 @@ class Process:
         self._log = Path(self._folder.name, "log")
         ours, theirs = socket.socketpair()
         environment = {"FUSEPLANE_LOGGING_LEVEL": "ERROR", **os.environ}
+        if num_threads:
+            environment.setdefault("OMP_NUM_THREADS", str(num_threads))
         environment["PYTHONPATH"] = os.pathsep.join(str(Path(entry).absolute()) for entry in sys.path)
         with theirs, self._log.open("wb") as log:
             self._process = subprocess.Popen(
@@ -44,7 +46,7 @@ class Process:
                 start_new_session=True,
             )
         self.connection = Connection(ours.detach())
-        self.send((settings, rank, num_threads))
+        self.send((settings, rank))
 
     def send(self, message: Any) -> None:
         with suppress(OSError):  # its death shows when it is next read
@@ -56,8 +58,9 @@ class Process:
         status = self._process.returncode or 0
         how = f"was killed by {signal.Signals(-status).name}" if status < 0 else f"exited with status {status}"
         lines = self._log.read_text(errors="replace").strip().splitlines()
-        current = next((index for index, line in enumerate(lines) if line.startswith("Current thread")), None)
-        shown = lines[current + 1 : current + 4] if current is not None else lines[-3:]
+        dump = next((index for index, line in enumerate(lines) if line.startswith("Fatal Python")), len(lines))
+        current = next((index for index, line in enumerate(lines) if line.startswith("Current thread")), len(lines))
+        shown = [line[:300] for line in (*lines[:dump][-3:], *lines[current + 1 : current + 4])]
         return "\n".join([f"the process {how}", *shown])
 
     def kill(self) -> None:
@@ -85,7 +88,7 @@ class Session:
         self.versions: dict[str, str] = {}
         self._idle: LifoQueue[Process] = LifoQueue()
         self._living: set[Process] = set()
-        self._num_threads: int | None = None
+        self._num_threads = 1 if self.subject.is_emulated else None
         self._is_closed = False
 
     def run_all(self) -> Iterator[Result]:
@@ -93,7 +96,7 @@ class Session:
         begin, cores = time.monotonic(), _num_cores()
         usual = self.subject.effort(cores, cores // 2, 1)
         jobs = self.settings.jobs or max(1, min(usual, _MOST_JOBS))
-        self._num_threads = max(1, cores // jobs) if jobs > 1 else None
+        self._num_threads = max(1, cores // jobs) if jobs > 1 else self._num_threads
         timings = [name for name in self.names if name.startswith("timing/")]
         # A level may compile for a minute, so those start first.
         others = [name for name in self.names if name not in timings]
@@ -181,7 +184,7 @@ class Session:
     def _start(self, rank: int | None) -> Process:
         if self._is_closed:
             raise KeyboardInterrupt
-        process = Process(self.settings, rank, self._num_threads if rank is None else max(1, _num_cores() // 2))
+        process = Process(self.settings, rank, self._num_threads)
         self._living.add(process)
         return process
 

@@ -33,6 +33,7 @@ def hold(
     tried: Iterable[Spans],
     describe: Callable[[Spans], str] = steps.describe,
     allows: Callable[[Spans], bool] = lambda _: True,
+    most_cuts: int = 100,
 ) -> int:
     """Raises `Failed`, with the smallest input that fails in the same way. Returns the number of steps that ran."""
 
@@ -52,7 +53,7 @@ def hold(
             continue
         # Ranks would have to shrink in step, and a device that has raised may be unable to run anything.
         can_shrink = subject.group is None and (isinstance(error, Failed) or subject.running_device.uses_host_memory)
-        budget = subject.effort(20, 100, 100) if can_shrink else 0
+        budget = subject.effort(most_cuts // 4, most_cuts, most_cuts) if can_shrink else 0
         candidates = filter(allows, steps.smaller(spans))
         while budget and (candidate := next(candidates, None)):
             budget -= 1

@@ -15,8 +15,6 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import NoReturn
 
-import torch
-
 from fuseplane.backend import Communicator
 from fuseplane.distributed.group import LOOPBACK, TorchGroup
 from fuseplane.errors import brief
@@ -77,7 +75,7 @@ def _follow_parent(parent: int) -> NoReturn:
 def serve(connection: Connection, scratch: Path) -> None:
     faulthandler.enable()
     threading.Thread(target=_follow_parent, args=[os.getppid()], daemon=True).start()
-    settings, rank, num_threads = connection.recv()
+    settings, rank = connection.recv()
     subject, tried = Subject(settings, scratch), [""]
     checks = all_checks(subject)
     gc.freeze()  # closing an engine collects garbage, which would walk all of PyTorch each time
@@ -87,8 +85,6 @@ def serve(connection: Connection, scratch: Path) -> None:
         connection.send((TRYING, description))
 
     subject.trying = trying
-    if num_threads:
-        torch.set_num_threads(num_threads)
     if rank is not None:
         _join(subject, rank, connection)
     while True:
