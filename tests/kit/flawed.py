@@ -95,7 +95,7 @@ class Cache(ReferenceCache):
         return out
 
     def copy_blocks(self, pairs):
-        super().copy_blocks(sorted(pairs, reverse=True) if self.fault == "copies out of order" else pairs)
+        super().copy_blocks(sorted(pairs) if self.fault == "copies out of order" else pairs)
 
     def swap_in(self, pairs):
         super().swap_in(pairs[:-1] if self.fault == "lost swap" else pairs)

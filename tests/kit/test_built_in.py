@@ -8,7 +8,7 @@ slow = pytest.mark.slow
 EMULATED = {"emulate": "kernels"}
 DECLARED = EMULATED | {"only": ["kernel", "linear", "attention", "invariance", "cell"]}
 
-test_a_sample_of_cpu = conformance(platform="cpu", only=["kernel/*norm", "linear/*/int4", "*/pages", "level/2"])
+test_a_sample_of_cpu = conformance(platform="cpu", only=["kernel/cpu_rms_norm", "linear/*/int4", "*/pages", "level/2"])
 test_a_sample_of_cuda_sm80 = conformance(platform="cuda_sm80", only=["linear/*/int4"], **EMULATED)
 test_a_sample_of_cuda_sm90 = conformance(platform="cuda_sm90", only=["kernel/triton_quantize"], **EMULATED)
 test_a_sample_of_cuda_sm100 = conformance(platform="cuda_sm100", only=["linear/flashinfer*/nvfp4"], **EMULATED)

@@ -21,6 +21,11 @@ def scattered(spans: Spans, block_size: int, seed: int) -> dict[int, list[int]]:
     return {seq: [next(blocks) for _ in range(count)] for seq, count in counts.items()}
 
 
+def held_by_fp8(query: Tensor) -> Tensor:
+    """On an FP8 cache a kernel may round the query to FP8 too, which leaves this one as it is."""
+    return query.to(torch.float8_e4m3fn).to(query.dtype)
+
+
 class Pages:
     def __init__(self, cache: KVCache, writer: StepWriter, seed: int) -> None:
         self.cache, self.spec, self._writer, self._seed = cache, cache.spec, writer, seed
@@ -67,6 +72,8 @@ class Pages:
     def attend(self, layer: AttentionLayer, spans: Spans, has_sinks: bool = False) -> Tensor:
         """For the step that is planned."""
         query = self.rows("probe", spans, layer.num_heads * layer.head_size)
+        if self.spec.fp8:
+            query.copy_(held_by_fp8(query.cpu()))
         sinks = torch.linspace(-1, 3, layer.num_heads).to(self._device, self.spec.dtype) if has_sinks else None
         return self.cache.attend(layer, query, sinks).to("cpu", copy=True)
 
@@ -79,7 +86,7 @@ class Pages:
                 spans = spans_of(*((last - 1, last) for last in lasts[start : start + MAX_SEQS]))
                 self.plan(spans, dict.fromkeys(range(len(spans)), self.free))
                 if self.attend(layer, spans).ne(0).any():
-                    raise Failed("a block that belongs to no sequence of the step was written to")
+                    raise Failed("it writes to a block that belongs to no sequence of the step, or reads outside its pages")
 
     def rows(self, name: str, spans: Spans, width: int) -> Tensor:
         return guarded(random_rows(self._seed, name, tokens_of(spans), width).to(self.spec.dtype), self._device)

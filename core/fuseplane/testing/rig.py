@@ -31,7 +31,7 @@ from fuseplane.reference.emulation import emulated_linear
 from fuseplane.testing import steps
 from fuseplane.testing.compare import INNER_ROUNDING, ROUNDING, has_same_bits
 from fuseplane.testing.outcome import Failed
-from fuseplane.testing.pages import Pages, scattered
+from fuseplane.testing.pages import Pages, held_by_fp8, scattered
 from fuseplane.testing.search import Found
 from fuseplane.testing.steps import Spans, StepWriter, Token
 from fuseplane.testing.subject import Subject
@@ -168,7 +168,7 @@ class Rig:
         rows = steps.random_rows(self._seed, name, tokens, width, largest)
         if first and name.split()[0] in ("x", "codes"):
             rows[:, first.in_features :] = 0  # padding
-        return rows
+        return held_by_fp8(rows) if "written" in site.args and self._found.plan.cache.fp8 else rows
 
     def _on_host(self, arg: Any) -> Any:
         value = self.constant(arg)

@@ -36,7 +36,7 @@ def spans_of(*pairs: tuple[int, int]) -> Spans:
 
 # From small to large: one token, decoding at the edges of pages, prompts beside decoding, and long ones.
 ONE = spans_of((0, 1))
-DECODING = spans_of((15, 16), (16, 17), (68, 69))
+DECODING = spans_of((16, 17), (68, 69), (63, 64))
 MIXED = spans_of((0, 7), (31, 32), (13, 18))
 LONGER = spans_of((0, 37), (63, 64), (20, 33), (0, 1), (130, 131))
 LONGEST = spans_of((0, 261), (1100, 1101), (190, 257))
