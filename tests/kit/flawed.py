@@ -216,10 +216,10 @@ def fuseplane_fusion_support(fault):
 @own
 def fuseplane_kernels(fault):
     def kernel(op, body, **fields):
-        return Kernel(f"flawed_{op}", op, lambda *_: lambda **args: body(fault, **args), **fields)
+        return Kernel(f"flawed_{op}", op, lambda *_: lambda **args: body(fault, **args), is_invariant=True, **fields)
 
     return [
-        kernel("rms_norm", rms_norm, is_invariant=True),
+        kernel("rms_norm", rms_norm),
         *(kernel(body.__name__, body) for body in (quantize, rope_write_kv, sample, take_rows, all_reduce)),
         kernel("add_and_norm", add_and_norm_kernel),
         *[kernel("rmsnorm", rms_norm)] * (fault == "misspelt op"),

@@ -39,6 +39,7 @@ FAULTS = [
     ("norm that depends on the batch", "invariance/flawed_rms_norm/rms_norm", "claims to be invariant"),
     ("product that depends on the batch", "invariance/flawed_linear/weights", "claims to be invariant"),
     ("attention that depends on the batch", "invariance/flawed_cache/cache", "claims to be invariant"),
+    ("product that depends on the batch", "invariance/engine", "beside the others"),
     ("cell with no kernel", "cell/fuse_act_quant/fp8_static", "never fires .*kernel"),
     ("pattern that never matches", "cell/fuse_flawed/16", "never fires .*no model has a site"),
     ("wrong rewrite", "cell/fuse_flawed/16", "positions are wrong"),
@@ -49,7 +50,7 @@ FAULTS = [
     ("residual left out", "level/2", "positions are wrong"),
 ]
 # These exist only with their fault. The CPU's own claims of invariance are the ones that pass.
-ONLY_WITH_IT = ("rmsnorm", "/weights", "/cache", "fuse_act_quant")
+ONLY_WITH_IT = ("rmsnorm", "/weights", "/cache", "invariance/engine", "fuse_act_quant")
 SOUND = list(dict.fromkeys(name for _, name, _ in FAULTS if not any(part in name for part in ONLY_WITH_IT)))
 
 

@@ -80,7 +80,7 @@ def check_attention(subject: Subject, backend: AttentionBackend, aspect: str) ->
     ran = 0
     for shape in chosen:
         subject.trying(str(shape))
-        with subject.runtime() as runtime:
+        with subject.runtime(batch_invariant=aspect == "invariance") as runtime:
             ours = _pages(subject, backend.load, shape, runtime)
             theirs = _pages(subject, ReferenceCache, shape, Runtime(replace(runtime.device, torch_device="cpu")))
             tried = usual_steps(subject, shape is chosen[-1])

@@ -14,6 +14,7 @@ from fuseplane.outputs import Logprobs, RequestOutput
 from fuseplane.sampling_params import SamplingParams
 from fuseplane.testing import steps
 from fuseplane.testing.cases import FAMILIES, Case
+from fuseplane.testing.compare import assert_same_bits
 from fuseplane.testing.outcome import Details, Failed, Skipped
 from fuseplane.testing.ranks import require_two_devices
 from fuseplane.testing.search import COLLECTIVE_FLAGS
@@ -78,10 +79,9 @@ def _tolerance(case: Case) -> float:
 
 def _compare(ours: LLM, theirs: LLM, spans: Spans, tolerance: float, scores_prompts: bool) -> None:
     size = ours.engine.model.config.vocab_size
-    prompts = [[steps.token_id((seq, at), size) for at in range(first + 1)] for seq, first, _ in spans]
     scoring = {"logprobs": size, "prompt_logprobs": size} if scores_prompts else {}
     wanted = [_greedy(end - first, **scoring) for _, first, end in spans]
-    outputs = _generate(ours, prompts, wanted)
+    outputs = _generate(ours, _prompts(spans, size), wanted)
     texts = [output.prompt_token_ids + output.outputs[0].token_ids for output in outputs]
     truths = _generate(theirs, texts, [_greedy(1, prompt_logprobs=size)] * len(texts))
     errors: list[tuple[float, str]] = []
@@ -109,6 +109,10 @@ def _compare(ours: LLM, theirs: LLM, spans: Spans, tolerance: float, scores_prom
             f"the logits or the token chosen after {wrong[0][1]} are off by {wrong[0][0]:.3g} of the logits' spread, "
             f"where {tolerance:g} is allowed; {len(wrong)} of {len(errors)} positions are wrong"
         )
+
+
+def _prompts(spans: Spans, vocab_size: int) -> list[list[int]]:
+    return [[steps.token_id((seq, at), vocab_size) for at in range(first + 1)] for seq, first, _ in spans]
 
 
 def _greedy(max_tokens: int, **scoring: Any) -> SamplingParams:
@@ -174,6 +178,36 @@ def check_preemption(subject: Subject, mode: str) -> Details:
     details = hold_engine(subject, case, settings, [steps.spans_of((13, 19), (14, 19))])
     if not details["swaps" if mode == "swap" else "preemptions"]:
         raise Failed(f"in a cache of 3 blocks, no request was preempted by {mode}")
+    return details
+
+
+def check_batch_invariance(subject: Subject) -> Details:
+    """In that mode the logits are right, and the same bits for a request that runs alone."""
+    case = _usual_case(subject, Case("Qwen3"))
+    settings = _all_fusions(subject) | {"batch_invariant": True, "max_num_batched_tokens": 16}
+
+    def trial(spans: Spans) -> None:
+        size = llm.engine.model.config.vocab_size
+        wanted = [_greedy(end - first, logprobs=size) for _, first, end in spans]
+        together = _generate(llm, _prompts(spans, size), wanted)
+        for span, prompt, params, output in zip(spans, _prompts(spans, size), wanted, together, strict=True):
+            (alone,) = _generate(llm, [prompt], [params])
+            tables = (_table(one.outputs[0].logprobs, size) for one in (output, alone))
+            assert_same_bits(f"beside the others, the table of request {span.seq}'s logprobs", *tables)
+
+    try:
+        details = hold_engine(subject, case, settings)
+    except SettingsError as error:
+        raise Skipped(str(error)) from None
+    with engine(subject, case, **settings) as llm:
+        hold(
+            subject,
+            f"{case} with batch_invariant",
+            trial,
+            subject.effort([TOGETHER], [MANY], [MANY]),
+            describe,
+            most_cuts=12,
+        )
     return details
 
 

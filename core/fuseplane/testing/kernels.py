@@ -40,7 +40,7 @@ def hold_site(subject: Subject, found: Found, kernel: Kernel, is_last: bool, inv
     title, tried = describe(found), usual_steps(subject, is_last)[2 * invariance :]
     tried = list(filter(allows, tried)) or [steps.spans_of((0, min(found.tokens[0] + 2, found.tokens[1], MAX_TOKENS)))]
     subject.trying(title)
-    with subject.runtime() as runtime:
+    with subject.runtime(batch_invariant=invariance) as runtime:
         ours = Rig(subject, found, runtime, kernel.load(found.site, runtime))
         if invariance:
             return hold(subject, title, same_in_any_step(partial(_own, ours, found), allows), tried, allows=allows)

@@ -97,7 +97,7 @@ def check_linear(subject: Subject, kernel: LinearKernel, names: list[str], invar
         title, tried = f"the {weight.role} weight {describe_weight(weight)}", usual_steps(subject, weight is chosen[-1])
         subject.trying(title)
         parts = random_parts(weight, subject.settings.seed)
-        with subject.runtime() as runtime:
+        with subject.runtime(batch_invariant=invariance) as runtime:
             ours = Product(kernel, weight, parts, runtime, subject.settings.seed)
             if invariance:
                 ran += hold(subject, title, same_in_any_step(ours.run), tried[2:], _describe)

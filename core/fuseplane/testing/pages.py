@@ -86,7 +86,9 @@ class Pages:
                 spans = spans_of(*((last - 1, last) for last in lasts[start : start + MAX_SEQS]))
                 self.plan(spans, dict.fromkeys(range(len(spans)), self.free))
                 if self.attend(layer, spans).ne(0).any():
-                    raise Failed("it writes to a block that belongs to no sequence of the step, or reads outside its pages")
+                    raise Failed(
+                        "it writes to a block that belongs to no sequence of the step, or reads outside its pages"
+                    )
 
     def rows(self, name: str, spans: Spans, width: int) -> Tensor:
         return guarded(random_rows(self._seed, name, tokens_of(spans), width).to(self.spec.dtype), self._device)

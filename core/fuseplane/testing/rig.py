@@ -38,6 +38,7 @@ from fuseplane.testing.subject import Subject
 from fuseplane.testing.trials import Rows
 
 _OBJECTS = ("cache", "group", "sampling")
+_PADDING = (-1, 0)  # the token of a row that only fills up a rank's share
 
 
 class Rig:
@@ -79,7 +80,8 @@ class Rig:
             raise Failed(f"it gives a {type(strays[0]).__name__} where a tensor is due")
         specs = self._found.site.outputs + (self._found.site.outputs[-1],) * len(results)
         found = [
-            Rows(one.to("cpu", copy=True), self._tokens(spec, spans)) for one, spec in zip(results, specs, strict=False)
+            _unpadded(one.to("cpu", copy=True), self._tokens(spec, spans))
+            for one, spec in zip(results, specs, strict=False)
         ]
         for name, arg in before.items():
             if not has_same_bits(args[name].cpu(), arg):
@@ -134,7 +136,7 @@ class Rig:
         if spec.rows == TOKENS or group is None:
             return tokens
         size = -(-len(tokens) // group.size)
-        return [*tokens, *[(-1, 0)] * group.size][group.rank * size :][:size]
+        return [*tokens, *[_PADDING] * group.size][group.rank * size :][:size]
 
     def _activation(self, name: str, node: fx.Node, spans: Spans) -> Tensor:
         """On the host. Plain numbers are generated. Codes and choices are worked out from generated numbers."""
@@ -173,6 +175,11 @@ class Rig:
     def _on_host(self, arg: Any) -> Any:
         value = self.constant(arg)
         return value.cpu() if isinstance(value, Tensor) else value
+
+
+def _unpadded(values: Tensor, tokens: list[Token]) -> Rows:
+    count = tokens.count(_PADDING)
+    return Rows(values[:-count], tokens[:-count]) if count else Rows(values, tokens)
 
 
 def _source(node: fx.Node) -> tuple[fx.Node, Any]:

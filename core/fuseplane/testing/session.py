@@ -23,7 +23,8 @@ from fuseplane.testing.subject import Subject
 from fuseplane.testing.suite import all_checks, choose
 from fuseplane.testing.trials import smallest
 
-_MOST_JOBS = 8
+_MOST_JOBS = 12
+_BYTES_FOR_A_JOB = 3 << 30  # of the device's memory
 
 
 class Process:
@@ -94,8 +95,10 @@ class Session:
     def run_all(self) -> Iterator[Result]:
         """Each result as it comes. Timings come last, and run alone."""
         begin, cores = time.monotonic(), _num_cores()
-        usual = self.subject.effort(cores, cores // 2, 1)
-        jobs = self.settings.jobs or max(1, min(usual, _MOST_JOBS))
+        usual = self.subject.effort(cores, cores * 3 // 4, 1)
+        jobs = self.settings.jobs or max(
+            1, min(usual, _MOST_JOBS, self.subject.running_device.memory_bytes // _BYTES_FOR_A_JOB)
+        )
         self._num_threads = max(1, cores // jobs) if jobs > 1 else self._num_threads
         timings = [name for name in self.names if name.startswith("timing/")]
         # A level may compile for a minute, so those start first.

@@ -24,7 +24,7 @@ class CheckSettings(Settings):
     timing: bool | None = Field(None, description="also time kernels and decoding; by default unless on the host")
     time_limit: float = Field(420, gt=0, description="seconds into the run after which no timing is started")
     timeout: float = Field(300, gt=0, description="seconds after which a check that makes no progress has hung")
-    jobs: int | None = Field(None, ge=1, le=256, description="checks at once; by default half the cores, or 1 on a CPU")
+    jobs: int | None = Field(None, ge=1, le=256, description="checks at once; by default most cores, or 1 on a CPU")
     report: Path | None = Field(None, description="where the report goes; by default fuseplane-check-PLATFORM.json")
 
     @field_validator("without", "only", "skip", mode="before")

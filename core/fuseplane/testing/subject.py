@@ -86,12 +86,16 @@ class Subject:
         return host_device(self.device, self.plugins) if self.is_emulated else self.device
 
     @contextmanager
-    def runtime(self, placement: Placement | None = None) -> Iterator[Runtime]:
-        """A new one, which is active."""
+    def runtime(self, placement: Placement | None = None, batch_invariant: bool = False) -> Iterator[Runtime]:
+        """A new one, which is active. A kernel may keep its claim of invariance only where the settings ask for it."""
         if placement is None and self.group:
             placement = pair_placement(self.group.rank)
         device = replace(self.running_device, placement=placement or Placement())
         runtime = make_runtime(device, self.plugins, self.settings.emulate or False)
+        given = self.settings.model_dump(include={"without", "additional_config", "emulate"}, exclude_none=True)
+        runtime.settings = EngineSettings(
+            model="generated", tensor_parallel_size=device.placement.size, batch_invariant=batch_invariant, **given
+        )
         try:
             with runtime.active():
                 yield runtime

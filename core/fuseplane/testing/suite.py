@@ -56,6 +56,9 @@ def _declared(subject: Subject) -> Iterator[tuple[Any, ...]]:
     for backend in filter(lambda one: one.is_invariant, subject.backends):
         yield f"invariance/{backend.name}/cache", check_attention, backend, "invariance"
 
+    if any(backend.is_invariant for backend in subject.backends):
+        yield "invariance/engine", engines.check_batch_invariance
+
     yield from ((f"cell/{cell.flag}/{cell.variant}", check_cell, cell) for cell in subject.cells)
     if subject.plugins.first("fuseplane_capture", subject.device):
         modes = (mode.value for mode in CUDAGraphMode if mode != CUDAGraphMode.NONE)

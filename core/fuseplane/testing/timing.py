@@ -100,7 +100,7 @@ def _beside(
         subject.trying(f"{title}\n{steps.describe(spans)}")
         ours, theirs = (round(_seconds(subject, runtime, side(spans)) * 1e6, 1) for side in sides)
         times.append({"tokens": len(steps.tokens_of(spans)), "microseconds": ours, "pytorch_microseconds": theirs})
-    summary = "; ".join("{tokens} tokens: {microseconds} us, PyTorch {pytorch_microseconds}".format(**t) for t in times)
+    summary = "; ".join("at {tokens}: {microseconds} us, PyTorch {pytorch_microseconds}".format(**t) for t in times)
     return {"input": title.replace("\n", " "), "times": times, "summary": summary}
 
 
