@@ -68,9 +68,10 @@ def test_a_bad_first_line_does_not_change_how_the_rest_are_read(path, first):
         ("", "no requests"),
         ("[ ]", "no requests"),
         ("[{},\n{", "never closed.*line 2"),
+        ("[\n{}\n]\n{}", "text after its end.*line 4"),
         (gzip.compress(b"{}"), "compressed"),
     ],
-    ids=["empty", "empty array", "cut short", "gzip"],
+    ids=["empty", "empty array", "cut short", "more text", "gzip"],
 )
 def test_a_file_that_cannot_be_read_is_refused(path, data, cause):
     with pytest.raises(FuseplaneError, match=cause):

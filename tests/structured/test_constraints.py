@@ -129,6 +129,10 @@ def test_preemption_changes_nothing(llm, make_llm, mode):
     assert tight.get_stats().preemptions and not tight.get_stats().num_held_blocks
 
 
+def test_speculation_changes_nothing(llm, make_llm):
+    assert mixed_run(make_llm(speculative_config={"method": "ngram"})) == mixed_run(llm)
+
+
 @pytest.mark.slow
 def test_tensor_parallelism_changes_nothing(llm, make_llm):
     assert mixed_run(make_llm(tensor_parallel_size=2)) == mixed_run(llm)
@@ -162,9 +166,10 @@ def chain(length):
     ids=lambda value: value if isinstance(value, str) else next(iter(value)),
 )
 def test_a_bad_constraint_is_refused_before_scheduling(llm, constraint, cause):
-    with pytest.raises(RequestError, match=cause) as refusal:
-        llm.engine.intake.make_request("the cat", shaped(constraint))
-    assert "\n" not in str(refusal.value)
+    for _ in range(2):
+        with pytest.raises(RequestError, match=cause) as refusal:
+            llm.engine.intake.make_request("the cat", shaped(constraint))
+        assert "\n" not in str(refusal.value)
 
 
 @pytest.mark.parametrize("given", [{}, {"json_object": False}, {"regex": "a", "choice": ["a"]}, {"choice": []}])

@@ -42,27 +42,32 @@ class Grammars:
         self._special_tokens = [tokenizer.token_text(token) for token in vocabulary.special_token_ids[:-1]]
         self._tokenizer = LLTokenizer(TokenizerWrapper(vocabulary))
         self._bans = np.tile(np.array([-np.inf, 1, 0], np.float32), (vocab_size, 1))
-        self._kept: dict[tuple[str, str], Grammar] = {}
+        self._kept: dict[tuple[str, str], Grammar | str] = {}  # or why it was refused
         self._lock = threading.Lock()
 
     def compile(self, params: StructuredOutputsParams) -> Grammar:
-        source = _source(params)
+        source = kind, text = _source(params)
+        name = _NAMES.get(kind, kind)
+        if (size := len(text.encode(errors="replace"))) > MAX_GRAMMAR_BYTES:
+            raise RequestError(f"the {name} has {size} bytes, and the limit is {MAX_GRAMMAR_BYTES}; shorten it")
         with self._lock:
             grammar = self._kept.get(source)
-        grammar = grammar or self._compile(*source)
+        try:
+            grammar = grammar or self._compile(kind, text, name)
+        except RequestError as error:
+            grammar = str(error)
         with self._lock:
             self._kept.pop(source, None)
             self._kept[source] = grammar
             if len(self._kept) > _NUM_KEPT:
                 del self._kept[next(iter(self._kept))]
+        if isinstance(grammar, str):
+            raise RequestError(grammar)
         return grammar
 
-    def _compile(self, kind: Any, text: str) -> Grammar:
+    def _compile(self, kind: Any, text: str, name: str) -> Grammar:
         from llguidance import grammar_from
 
-        name = _NAMES.get(kind, kind)
-        if (size := len(text.encode(errors="replace"))) > MAX_GRAMMAR_BYTES:
-            raise RequestError(f"the {name} has {size} bytes, and the limit is {MAX_GRAMMAR_BYTES}; shorten it")
         try:
             definition = _any_of(json.loads(text)) if kind == "choice" else grammar_from(kind, text)
         except ValueError as error:

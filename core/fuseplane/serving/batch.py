@@ -97,7 +97,11 @@ def _read_fields(record: Record) -> dict[str, Any]:
         raise ApiError(f"the request has more than {MAX_CHARACTERS} characters; shorten it", 413)
     if UNDECODED in record.text:
         raise ApiError("the request holds bytes that are not Unicode text; save the file as UTF-8")
-    if not isinstance(fields := parse_json(record.text), dict):
+    try:
+        fields = parse_json(record.text)
+    except ApiError as error:  # it counts lines from the request's own start
+        raise ApiError(str(error).replace(": line 1 column", " at column").replace(" at at ", " at ")) from None
+    if not isinstance(fields, dict):
         raise ApiError('the request is not a JSON object; write it as {"prompt": ...} or {"messages": ...}')
     return fields
 

@@ -32,7 +32,7 @@ class Record(NamedTuple):
 
 
 class _NotOneArray(Exception):
-    pass
+    """Holds whether the array was closed, and the line where it went wrong."""
 
 
 class BatchInput:
@@ -97,10 +97,10 @@ class BatchInput:
             for _ in self._values(level=1):
                 pass
         except _NotOneArray as error:
-            if error.args and re.match(r"\[\s*\{", start):
-                raise SettingsError(
-                    f"the JSON array in {self.path} is never closed; check its end, from line {error.args[0]}"
-                ) from None
+            is_closed, line = error.args
+            if re.match(r"\[\s*\n\s*\{" if is_closed else r"\[\s*\{", start):
+                fault = "has text after its end" if is_closed else "is never closed"
+                raise SettingsError(f"the JSON array in {self.path} {fault}; check it from line {line}") from None
             return self._lines  # of which the first is bad
         return lambda: self._values(level=1)
 
@@ -118,7 +118,7 @@ class BatchInput:
         for piece, is_quoted, line_here in self._pieces():
             mark = "" if is_quoted else piece
             if is_closed and piece.strip(_BLANK):
-                raise _NotOneArray
+                raise _NotOneArray(is_closed, line_here)
             depth += (mark in ("[", "{")) - (mark in ("]", "}") and depth > 0)
             divides = depth == level and mark in ((",", "[") if level else (",", "\n"))
             if level and not depth and mark in ("]", "}"):
@@ -133,7 +133,7 @@ class BatchInput:
             elif not divides and text.tell() <= MAX_CHARACTERS:
                 text.write(piece)
         if level and not is_closed:
-            raise _NotOneArray(line)
+            raise _NotOneArray(is_closed, line)
         if text.tell():
             yield Record(line, number + 1, text.getvalue().rstrip(_BLANK))
 
