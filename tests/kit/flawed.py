@@ -24,6 +24,7 @@ from fuseplane.reference.attention import ReferenceCache
 from fuseplane.reference.linear import ReferenceLinear, calibrated_activations
 
 NAME = "flawed"
+_UNTOUCHED = (ops.add, ops.silu_and_mul, ops.rotary_embedding)  # for an invariant plan, each needs a kernel
 _ruined = []  # as a device's context is, for the rest of the process
 
 
@@ -222,6 +223,7 @@ def fuseplane_kernels(fault):
         kernel("rms_norm", rms_norm),
         *(kernel(body.__name__, body) for body in (quantize, rope_write_kv, sample, take_rows, all_reduce)),
         kernel("add_and_norm", add_and_norm_kernel),
+        *(kernel(op.name, lambda _, op=op, **args: op(**args)) for op in _UNTOUCHED if "batch" in fault),
         *[kernel("rmsnorm", rms_norm)] * (fault == "misspelt op"),
         *[kernel("add", None, declines=lambda _: "it is never in the mood")] * (fault == "declines all"),
     ]
