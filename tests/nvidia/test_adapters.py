@@ -97,6 +97,7 @@ _LATENT = partial(layer_of, num_kv_heads=1, head_size=576, latent_size=512)
         ("sm90", spec_of([layer_of(4, 2, 64)], torch.float32), "not float32"),
         ("sm100", spec_of([layer_of(4, 2, 64)], BF16, block_size=8), "at least 16"),
         ("sm100", spec_of([layer_of(4, 2, 64, softcap=30.0)], BF16), "no soft cap"),
+        ("sm100", spec_of([layer_of(4, 2, 64), layer_of(4, 1, 64, index=1)], BF16), "one width"),
         ("sm90", spec_of([layer_of(4, 1, 80, latent_size=64)], BF16), "not 64 with 16"),
         ("sm90", spec_of([_LATENT(20)], BF16), "divides 128"),
         ("sm90", replace(spec_of([_LATENT(128)], BF16), max_tokens=16384), "cannot plan"),

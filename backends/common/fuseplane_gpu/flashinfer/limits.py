@@ -22,6 +22,8 @@ def paged(device: Device) -> Check:
             return None
         if cache.block_size < 16:
             return f"it takes blocks of at least 16 tokens on this card, not {cache.block_size}"
+        if len({one.num_kv_heads * one.head_size for one in cache.layers}) > 1:
+            return "on this card all layers' keys must have one width"
         return "it takes no soft cap on this card" if any(one.softcap for one in cache.layers) else None
 
     return check

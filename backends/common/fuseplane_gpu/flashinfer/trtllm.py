@@ -25,6 +25,9 @@ class TrtllmCache(PlannedCache):
     def allocate(self, num_blocks: int, num_swap_blocks: int) -> None:
         super().allocate(num_blocks, num_swap_blocks)
         self._one = self.zeros(1, dtype=torch.float32) + 1
+        self._zero = self.zeros(1, dtype=torch.int64)
+        by_page = self.blocks.view(torch.int64).unflatten(1, (2 * len(self.spec.layers), self.spec.block_size, -1))
+        self._by_slot = by_page.transpose(1, 2)
         self._in_float32: Callable[[Tensor], Tensor] = cache(lambda sinks: sinks.float())
         self._graph_inputs: dict[int, tuple[Tensor, Tensor]] = {}
 
@@ -80,11 +83,13 @@ class TrtllmCache(PlannedCache):
 
     def _clear_new_pages(self, batch: Batch) -> None:
         """The kernels read whole pages, and a weight of zero does not hide a NaN in a slot that is not yet written."""
-        unfilled = batch.last_page_lens < batch.block_size
-        is_new = unfilled & (batch.last_page_lens <= batch.query_starts.diff())
+        is_new = batch.last_page_lens <= batch.query_starts.diff()
         is_new[len(batch) - batch.num_padded :] = False
-        if len(pages := batch.pages[batch.page_starts[1:] - 1][is_new]):
-            self.blocks.view(torch.uint8).index_fill_(0, self.upload(pages.long()), 0)
+        is_past = torch.arange(batch.block_size, device="cpu") >= batch.last_page_lens[:, None]
+        seqs, offsets = (is_past & is_new[:, None]).nonzero(as_tuple=True)
+        if len(seqs):
+            pages = batch.pages[batch.page_starts[1:] - 1][seqs].long()
+            self._by_slot.index_put_((self.upload(pages), self.upload(offsets)), self._zero)
 
     def _kernel_for(self, batch: Batch) -> Callable[..., Any]:
         tables, lengths, longest = self.upload(batch.tables), self.upload(batch.context_lens), batch.context_lens.max()
