@@ -14,6 +14,10 @@ def pytest_addoption(parser):
     parser.addoption("--full", action="store_true", help="also run the tests that are marked slow")
 
 
+def pytest_unconfigure():
+    gc.unfreeze()  # frozen objects outlive the interpreter, and Triton's bindings report each as a leak
+
+
 def pytest_collection_modifyitems(config, items):
     if not config.getoption("--full") and not config.getoption("markexpr"):
         config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("slow")])

@@ -80,7 +80,8 @@ def interpreting() -> Iterator[list[str]]:
     builder = stock.interpreter_builder
     with ExitStack() as stack:
         for correction in (cast_impl, create_fp_to_fp, create_dot, binary_op, create_fneg):
-            stack.enter_context(patch.object(InterpreterBuilder, correction.__name__, correction))
+            # Triton 3.6 negates by subtracting, and has no method for it.
+            stack.enter_context(patch.object(InterpreterBuilder, correction.__name__, correction, create=True))
         stack.enter_context(patch.multiple(JITFunction, run=run, __call__=call))
         # That check reports only in debug mode, and would triple the cost of integer arithmetic.
         stack.enter_context(patch.object(builder, "options", replace(builder.options, sanitize_overflow=False)))

@@ -54,8 +54,8 @@ def attention_kernel(query, sinks, pages, sequences, out, partial, group, scale,
         q_rest = tl.load(queries + rest, is_row[:, None] & (rest < FORM.head_size), 0.0)
 
     peak = tl.full((FORM.height,), NOTHING, tl.float32)
-    total = tl.zeros((FORM.height,), tl.float32)
-    mixed = tl.zeros((FORM.height, FORM.width), tl.float32)
+    total = tl.full((FORM.height,), 0, tl.float32)
+    mixed = tl.full((FORM.height, FORM.width), 0, tl.float32)
     if sinks is not None:
         peak = tl.where(split == 0, tl.load(sinks + heads).to(tl.float32) * LOG2_E, peak)
         total = tl.where(split == 0, 1.0, total)
@@ -128,7 +128,7 @@ def head_product_kernel(x, weight, out, num_rows, depth, size, TILE: tl.constexp
     rows = tl.program_id(0).to(tl.int64) * TILE.rows + tl.arange(0, TILE.rows)
     first = tl.program_id(1) * TILE.columns
     is_row, columns = rows < num_rows, first + tl.arange(0, TILE.columns)
-    sums = tl.zeros((TILE.rows, TILE.columns), tl.float32)
+    sums = tl.full((TILE.rows, TILE.columns), 0, tl.float32)
     for head in range(first // size, tl.cdiv(tl.minimum(first + TILE.columns, out.width), size)):
         inputs, is_own = x.data + rows[:, None] * x.stride + head * depth, columns[:, None] // size == head
         for start in range(0, depth, TILE.depth):

@@ -78,7 +78,7 @@ def _in_floats(x, weight, rows, is_row, outputs, is_output, FORM: tl.constexpr):
     """Where a tile's depth lies within one group, its sums are scaled, which is exact and cheaper than its weights."""
     SCALES_SUMS: tl.constexpr = FORM.group_size is not None and FORM.run == FORM.tile.depth
     SCALES_WEIGHTS: tl.constexpr = FORM.group_size is not None and not SCALES_SUMS
-    sums = tl.zeros((FORM.tile.columns, FORM.tile.rows), tl.float32)
+    sums = tl.full((FORM.tile.columns, FORM.tile.rows), 0, tl.float32)
     for first in range(0, weight.depth, FORM.tile.depth):
         inputs = _tile(x.data, x.stride, rows, is_row, first, weight.depth, FORM.tile.depth)
         decoded = _decoded(weight, outputs, is_output, first, inputs.dtype, SCALES_WEIGHTS, FORM)
@@ -95,7 +95,7 @@ def _in_bytes(x, weight, rows, is_row, outputs, is_output, FORM: tl.constexpr):
     """FP8 or INT8 on both sides. A tile's depth lies within one group of each."""
     IS_INTEGER: tl.constexpr = FORM.element == "int8"
     IS_GROUPED: tl.constexpr = FORM.group_size is not None or FORM.input_group_size is not None
-    sums = tl.zeros((FORM.tile.columns, FORM.tile.rows), tl.int32 if IS_INTEGER and not IS_GROUPED else tl.float32)
+    sums = tl.full((FORM.tile.columns, FORM.tile.rows), 0, tl.int32 if IS_INTEGER and not IS_GROUPED else tl.float32)
     input_scales = x.scales + rows * x.scale_stride
     for first in range(0, weight.depth, FORM.tile.depth):
         inputs = tl.trans(_tile(x.data, x.stride, rows, is_row, first, weight.depth, FORM.tile.depth))

@@ -26,7 +26,7 @@ def route_kernel(logits, bias, weights, chosen, FORM: tl.constexpr):
         ranking = tl.where(_open_groups(ranking, groups, members, FORM), ranking, NOTHING)
 
     places = tl.arange(0, FORM.choices)
-    numbers, shares = tl.zeros((FORM.choices,), tl.int32), tl.zeros((FORM.choices,), tl.float32)
+    numbers, shares = tl.full((FORM.choices,), 0, tl.int32), tl.full((FORM.choices,), 0, tl.float32)
     is_free = is_expert
     for place in range(FORM.routing.top_k):
         expert = _first_best(ranking, experts, is_free)
@@ -67,7 +67,7 @@ def reorder_kernel(x, orders, experts, out, repeats, width, WIDTH: tl.constexpr)
 
 @triton.jit
 def _open_groups(ranking, groups, members, FORM: tl.constexpr):
-    merits = tl.zeros((FORM.height, 1), tl.float32)
+    merits = tl.full((FORM.height, 1), 0, tl.float32)
     for _ in range(FORM.routing.group_leaders):
         best = tl.max(ranking, 1)[:, None]
         merits += best

@@ -12,7 +12,7 @@ def rowwise_kernel(x, out, num_rows, FORM: tl.constexpr):
     rows = tl.program_id(0).to(tl.int64) * FORM.height + tl.arange(0, FORM.height)
     is_row = rows < num_rows
     if FORM.in_two_passes:
-        peaks = tl.zeros((FORM.height, FORM.width), tl.float32)
+        peaks = tl.full((FORM.height, FORM.width), 0, tl.float32)
         for first in range(0, out.width, FORM.width):
             peaks = tl.maximum(peaks, tl.abs(_values(x, rows, is_row, first, out.width, FORM)))
         scale = dynamic_scale(tl.max(peaks, 1), FORM.scheme)
