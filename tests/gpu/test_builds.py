@@ -77,11 +77,11 @@ def norms(card):
             card.run(ops.add_rms_norm_quant, y=args["x"], **args, **quantizing(card, variant))
     if card.device.fp8:
         card.run(ops.rms_norm_quant, **args, **quantizing(card, "fp8_static"))
-    if is_rocm(card):
-        x = empty(PREFILL, 2880)  # GPT-OSS
-        card.run(ops.add_rms_norm_pad, x=x, y=x, weight=empty(2880), eps=1e-5, round_first=False, width=3072)
-        query, key, _ = empty(PREFILL, 2112).split([1536, 512, 64], 1)  # DeepSeek-V3
-        card.run(ops.dual_rms_norm, query=query, key=key, **two_norms(1536, 512))
+    x = empty(PREFILL, 2880)  # GPT-OSS
+    card.run(ops.add_rms_norm_pad, x=x, y=x, weight=empty(2880), eps=1e-5, round_first=False, width=3072)
+    query, key, _ = empty(PREFILL, 2112).split([1536, 512, 64], 1)  # DeepSeek-V3
+    card.run(ops.dual_rms_norm, query=query, key=key, **two_norms(1536, 512))
+    if card.device.fp8:
         card.run(ops.dual_rms_norm_quant, query=query, key=key, scheme=card.scheme(FP8[1]), **two_norms(1536, 512))
 
 
@@ -99,14 +99,13 @@ def rotations(card):
         query, key, value = empty(DECODE, (heads + 16) * 128).split([heads * 128, 1024, 1024], 1)
         args, layer = {"query": query, "key": key} | rotation(128), layer_of(heads, 8, 128)
         card.run(ops.rotary_embedding, **args)
+        if not is_rocm(card):
+            card.run(ops.qk_norm_rope, **args, **two_norms(128, 128))
         for fp8 in (False, True):
             cache_for(card, layer, fp8).write(layer, key, value)
-        if is_rocm(card):
-            card.run(ops.rope_write_kv, value=value, cache=cache_for(card, layer, True), layer=layer, **args)
-            args |= two_norms(128, 128)
-            card.run(ops.qk_norm_rope_write_kv, value=value, cache=cache_for(card, layer), layer=layer, **args)
-        else:
-            card.run(ops.qk_norm_rope, **args, **two_norms(128, 128))
+        card.run(ops.rope_write_kv, value=value, cache=cache_for(card, layer, True), layer=layer, **args)
+        args |= two_norms(128, 128)
+        card.run(ops.qk_norm_rope_write_kv, value=value, cache=cache_for(card, layer), layer=layer, **args)
 
 
 def attention(card):
@@ -126,10 +125,9 @@ def attention(card):
 def latent_attention(card):
     layer = layer_of(128, 1, 576, latent_size=512)  # DeepSeek-V3
     args = {"cache": cache_for(card, layer), "layer": layer}
-    if is_rocm(card):
-        widths = {"query_latent": 128 * 512, "query_rope": 128 * 64, "latent": 512, "key_rope": 64}
-        inputs = {name: empty(DECODE, width) for name, width in widths.items()}
-        card.run(ops.rope_concat_write_latent, num_heads=128, **inputs, **args, **rotation(64, True))
+    widths = {"query_latent": 128 * 512, "query_rope": 128 * 64, "latent": 512, "key_rope": 64}
+    inputs = {name: empty(DECODE, width) for name, width in widths.items()}
+    card.run(ops.rope_concat_write_latent, num_heads=128, **inputs, **args, **rotation(64, True))
     args |= {"query": empty(DECODE, 128 * 576), "written": empty(0, 0), "value_weight": empty(128, 128, 512)}
     card.run(ops.latent_attention, **args)
     card.run(ops.head_linear, x=empty(DECODE, 128 * 128), weight=empty(128, 512, 128))

@@ -115,8 +115,9 @@ def two_norms(rows, widths, sizes, dtype):
     return args
 
 
-def test_dual_norm(card_of, dtype):
-    card = card_of("gfx942")
+@pytest.mark.parametrize("architecture", ["sm90", "gfx942"])
+def test_dual_norm(card_of, dtype, architecture):
+    card = card_of(architecture)
     for rows, widths in [(3, (1536, 512)), (21, (77, 200)), (0, (32, 16))]:
         args, scheme = two_norms(rows, widths, widths, dtype), card.scheme("fp8_token")
         for actual, expected in zip(*on_both(card, ops.dual_rms_norm, **args), strict=True):

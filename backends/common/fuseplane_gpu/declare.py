@@ -1,9 +1,9 @@
 """Declaring kernels and cells as data: names, the sites that they accept, and the reasons for the rest."""
 
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, NoReturn
+from typing import Any
 
 from fuseplane.backend import (
     AttentionBackend,
@@ -12,8 +12,10 @@ from fuseplane.backend import (
     Default,
     Device,
     Kernel,
+    KVCache,
     LinearKernel,
-    PlatformError,
+    LinearWeight,
+    PackedLinear,
     Site,
     TensorSpec,
 )
@@ -38,29 +40,21 @@ class Declarations:
     defaults: list[Default] = field(default_factory=list)
 
 
-def planned(name: str) -> Callable[..., NoReturn]:
-    """In the place of a body."""
-
-    def load(*_: object) -> NoReturn:
-        raise PlatformError(f"{name} is planned, and has no body yet; use --emulate to run its reference")
-
-    return load
-
-
 def first_reason(*checks: Check) -> Check:
     return lambda subject: next(filter(None, (check(subject) for check in checks)), None)
 
 
 def kernel(name: str, op: str, *checks: Check, priority: int = 0, package: Package = TRITON) -> Kernel:
-    load = partial(package.load, name) if name in package.modules else planned(name)
+    load = partial(package.load, name)
     return Kernel(name, op, load, first_reason(*checks), priority, is_invariant=name in INVARIANT)
 
 
 def linear(name: str, *checks: Check, package: Package = TRITON, **fields: Any) -> LinearKernel:
-    declared = LinearKernel(name, planned(name), first_reason(*checks), is_invariant=name in INVARIANT, **fields)
-    if name not in package.modules:
-        return declared
-    return replace(declared, pack=lambda spec, *rest: package.module(name).Linear(spec, *rest, declared.consumes(spec)))
+    def pack(spec: LinearWeight, *rest: Any) -> PackedLinear:
+        return package.module(name).Linear(spec, *rest, declared.consumes(spec))
+
+    declared = LinearKernel(name, pack, first_reason(*checks), is_invariant=name in INVARIANT, **fields)
+    return declared
 
 
 def attention(
@@ -79,7 +73,9 @@ def attention(
             return None
         return "it is for MLA" if is_mla else "it is not for MLA"
 
-    load = (lambda *args: package.module(name).Cache(*args)) if name in package.modules else planned(name)
+    def load(*args: Any) -> KVCache:
+        return package.module(name).Cache(*args)
+
     declines = first_reason(kind, *checks)
     into.attention.append(AttentionBackend(name, load, declines, priority, tuple(writes), name in INVARIANT))
     op = "latent_attention_quant" if is_mla else "attention_quant"

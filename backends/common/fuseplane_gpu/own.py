@@ -35,7 +35,13 @@ def declare(device: Device, nvfp4: bool = False, mla_writes: tuple[str, ...] = (
         quantized("torch_scaled_mm", activations(device, "fp8_static", "fp8_token"), whole_row_scales, _blas_limits),
         quantized("triton_fp8_block_linear", activations(device, *FP8_VARIANTS), _byte_limits, priority=-1),
         quantized("triton_int8_linear", activations(device, "int8_static", "int8_token"), _byte_limits),
-        linear("triton_experts", experts, consumes=partial(_for_experts, device), serves_experts=True),
+        linear(
+            "triton_experts",
+            experts,
+            consumes=partial(_for_experts, device),
+            serves_experts=True,
+            aligned_width=_aligned,
+        ),
         linear("triton_weight_only_linear", serves_embeddings=True, priority=-2),
     ]
     own.kernels += [
@@ -163,6 +169,10 @@ def _for_experts(device: Device, weight: LinearWeight) -> QuantScheme | None:
     """Experts quantise their own inputs, or else run weight-only."""
     scheme = calibrated(device, weight)
     return None if scheme is None or _byte_limits(weight) or scheme.group_size not in (None, *GROUP_SIZES) else scheme
+
+
+def _aligned(weight: LinearWeight) -> int:
+    return weight.in_features + -weight.in_features % 128
 
 
 def _own_experts(site: Site) -> str | None:

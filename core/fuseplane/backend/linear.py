@@ -123,4 +123,5 @@ class LinearKernel:
     serves_experts: bool = False
     input_width: Callable[[LinearWeight], int] = unpadded  # the graph pads its input to this, before any quantising
     is_invariant: bool = False  # a token's results are the same bits, whatever else is in the step
+    aligned_width: Callable[[LinearWeight], int] = unpadded  # it is padded to this too, where fuse_act_padding is on
     padded_bytes: Callable[[LinearWeight], int] = lambda _: 0  # what its layout takes beyond `num_bytes`

@@ -8,7 +8,17 @@ from functools import cached_property
 from torch import fx
 
 from fuseplane import ops
-from fuseplane.backend import AttentionLayer, CacheSpec, Device, Fusion, LinearWeight, Placement, Setup, Site
+from fuseplane.backend import (
+    AttentionLayer,
+    CacheSpec,
+    Device,
+    Fusion,
+    LinearKernel,
+    LinearWeight,
+    Placement,
+    Setup,
+    Site,
+)
 from fuseplane.backend.fusion import Parameters
 from fuseplane.compiler.account import SiteReport
 from fuseplane.compiler.dump import Dump
@@ -142,7 +152,7 @@ def make_plan(
 
     dump = Dump(settings.compilation_config.debug_dump_path, "all_tokens")
     dump("traced", graph)
-    insert_padding(graph, lambda weight: selector.linear(weight).chosen.input_width(weight))
+    insert_padding(graph, lambda weight: _input_width(selector.linear(weight).chosen, weight, settings))
     insert_quantization(graph, lambda weight: selector.linear(weight).chosen.consumes(weight))
     dump("padded_and_quantised", graph)
     number_parts(graph)
@@ -171,6 +181,11 @@ def make_plan(
         ranges.append(RangePlan(tokens, fused, sorted(sites, key=lambda site: order.index(site.fusion))))
     origins = settled.origins | _settle_invariance(settings, [one.graph for one in ranges], selector)
     return Plan(settings, origins, cache, selector, gate, ranges, graph if every_site else None)
+
+
+def _input_width(kernel: LinearKernel, weight: LinearWeight, settings: EngineSettings) -> int:
+    aligns = settings.compilation_config.pass_config.fuse_act_padding
+    return max(kernel.input_width(weight), kernel.aligned_width(weight) if aligns else 0)
 
 
 def _settle_invariance(settings: EngineSettings, graphs: Sequence[fx.Graph], selector: Selector) -> dict[str, Origin]:

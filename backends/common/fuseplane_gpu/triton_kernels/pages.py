@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from itertools import accumulate
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -38,7 +38,7 @@ class Sequences(NamedTuple):
 class PagedCache(KVCache):
     """One tensor with a row for each block, so that a block moves in one copy. A row has each layer's pages in turn."""
 
-    capture_support = "always"
+    capture_support: Literal["never", "decode", "always"] = "always"
 
     def __init__(self, spec: CacheSpec, runtime: Runtime) -> None:
         super().__init__(spec, runtime)

@@ -19,6 +19,7 @@ NOTHING = tl.constexpr(float("-inf"))
 
 @triton.jit
 def attention_kernel(query, sinks, pages, sequences, out, partial, group, scale, FORM: tl.constexpr):
+    SCHEME: tl.constexpr = FORM.scheme
     TYPE: tl.constexpr = query.data.dtype.element_ty
     tile, kv_head, split = tl.program_id(0), tl.program_id(1), tl.program_id(2)
     num_seqs = tl.load(sequences.num_seqs)
@@ -96,7 +97,7 @@ def attention_kernel(query, sinks, pages, sequences, out, partial, group, scale,
     mixed *= (pages.value_scale / tl.where(total > 0, total, 1.0))[:, None]
     targets = tokens * tl.num_programs(1) * group + heads
     if partial is None:
-        emit(out, targets, is_row, 0, rounded(mixed, TYPE), FORM.scheme)
+        emit(out, targets, is_row, 0, rounded(mixed, TYPE), SCHEME)
     else:
         targets = targets * tl.num_programs(2) + split
         tl.store(partial.log_totals + targets, peak + tl.log2(total), is_row)
@@ -107,6 +108,7 @@ def attention_kernel(query, sinks, pages, sequences, out, partial, group, scale,
 @triton.jit(do_not_specialize=["num_splits"])
 def merge_kernel(partial, sequences, out, num_heads, num_splits, TYPE: tl.constexpr, FORM: tl.constexpr):
     """Each head's splits, weighted by their shares of the softmax."""
+    SCHEME: tl.constexpr = FORM.scheme
     token = tl.program_id(0).to(tl.int64)
     if token >= tl.load(sequences.query_starts + tl.load(sequences.num_seqs)):
         return
@@ -119,7 +121,7 @@ def merge_kernel(partial, sequences, out, num_heads, num_splits, TYPE: tl.conste
     is_used = (log_totals > NOTHING)[:, :, None] & (places < out.width)
     mixed = tl.load(partial.mixed + sources[:, :, None] * out.width + places, is_used, 0.0)
     merged = tl.sum(mixed * weights[:, :, None], 1) / tl.sum(weights, 1)[:, None]
-    emit(out, rows, is_row, 0, rounded(merged, TYPE), FORM.scheme)
+    emit(out, rows, is_row, 0, rounded(merged, TYPE), SCHEME)
 
 
 @triton.jit(do_not_specialize=["num_rows"])

@@ -35,6 +35,7 @@ def weighted(normalised, weight, ROUND_FIRST: tl.constexpr):
 
 @triton.jit
 def _normalise(job, num_runs, tile, FORM: tl.constexpr):
+    SCHEME: tl.constexpr = FORM.scheme
     runs = tile.to(tl.int64) * FORM.height + tl.arange(0, FORM.height)
     columns = tl.arange(0, FORM.width)[None, :]
     is_run, is_column = runs < num_runs, columns < job.size
@@ -47,4 +48,4 @@ def _normalise(job, num_runs, tile, FORM: tl.constexpr):
         tl.store(job.total + runs[:, None] * job.size + columns, x, mask)
     weight = tl.load(job.weight + columns, is_column, 0.0)
     values = weighted(x * inverse_rms(x, job.size, job.eps), weight, FORM.round_first)
-    emit(job.out, runs, is_run, 0, tl.where(mask, values, 0.0), FORM.scheme)
+    emit(job.out, runs, is_run, 0, tl.where(mask, values, 0.0), SCHEME)

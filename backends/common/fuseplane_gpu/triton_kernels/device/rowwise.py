@@ -9,19 +9,20 @@ from fuseplane_gpu.triton_kernels.device.output import dynamic_scale, emit, stor
 
 @triton.jit(do_not_specialize=["num_rows"])
 def rowwise_kernel(x, out, num_rows, FORM: tl.constexpr):
+    SCHEME: tl.constexpr = FORM.scheme
     rows = tl.program_id(0).to(tl.int64) * FORM.height + tl.arange(0, FORM.height)
     is_row = rows < num_rows
     if FORM.in_two_passes:
         peaks = tl.full((FORM.height, FORM.width), 0, tl.float32)
         for first in range(0, out.width, FORM.width):
             peaks = tl.maximum(peaks, tl.abs(_values(x, rows, is_row, first, out.width, FORM)))
-        scale = dynamic_scale(tl.max(peaks, 1), FORM.scheme)
+        scale = dynamic_scale(tl.max(peaks, 1), SCHEME)
         tl.store(out.scales + rows, scale, is_row)
         for first in range(0, out.width, FORM.width):
             store_codes(out, rows, is_row, first, _values(x, rows, is_row, first, out.width, FORM), scale[:, None])
     else:
         first = tl.program_id(1) * FORM.width
-        emit(out, rows, is_row, first, _values(x, rows, is_row, first, out.width, FORM), FORM.scheme)
+        emit(out, rows, is_row, first, _values(x, rows, is_row, first, out.width, FORM), SCHEME)
 
 
 @triton.jit
