@@ -75,6 +75,15 @@ def test_a_rocm_build_of_pytorch_is_no_card(machine):
         chosen("rocm")
 
 
+def test_an_nvidia_card_is_not_taken_for_amds(machine, tmp_path):
+    machine("cpu", build="cuda")
+    (program := tmp_path / "bin" / "nvidia-smi").write_text("#!/bin/sh\necho 'GPU-aa11, H100, 9.0, 81559'\n")
+    program.chmod(0o755)
+    assert chosen().platform == "cuda_sm90"
+    with pytest.raises(PlatformError, match="rocm cannot run here"):
+        chosen("rocm")
+
+
 def test_a_cuda_build_of_pytorch_does_not_run_an_amd_card(machine):
     machine("cpu", "gfx942", build="cuda")
     assert chosen().platform == "cpu"

@@ -89,7 +89,7 @@ def latent_decode(site: Site) -> str | None:
 def rope(site: Site) -> str | None:
     """Of both Triton kernels that rotate and write."""
     size, latent = site.args["head_size"], site.args["layer"].latent_size
-    if type_name(site.outputs[0]) == "float16":
+    if type_name(site.args["cache"]) == "float16" and not site.args["cache"].fp8:
         return "it refuses a float16 cache"
     if odd := next((one for one in (size, latent) if one and one & (one - 1)), None):
         return f"it takes sizes that are powers of two, not {odd}"

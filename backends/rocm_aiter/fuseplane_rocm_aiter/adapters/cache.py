@@ -48,7 +48,7 @@ class HeadCache(AiterCache):
 
     def allocate(self, num_blocks: int, num_swap_blocks: int) -> None:
         super().allocate(num_blocks, num_swap_blocks)
-        factor, device = self._scale_factor, self.blocks.device
+        factor, device = self._scale_factor, self.runtime.device.torch_device
         scales = torch.tensor(self.scales if self.spec.fp8 else [(1.0, 1.0)] * len(self.scales), device="cpu") * factor
         self.host_scales = [pair.split(1) for pair in scales]
         self.device_scales = [pair.split(1) for pair in scales.to(device)]

@@ -29,7 +29,7 @@ class Cache(AiterCache):
 
     def allocate(self, num_blocks: int, num_swap_blocks: int) -> None:
         super().allocate(0, num_swap_blocks)
-        spec, device = self.spec, self.blocks.device
+        spec, device = self.spec, self.runtime.device.torch_device
         page = (spec.block_size, 1, spec.layers[0].head_size)
         layers = self.blocks.new_empty(len(spec.layers), num_blocks, *page)
         self._parts = [(one,) for one in layers]
