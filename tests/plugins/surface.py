@@ -6,11 +6,12 @@ import enum
 import inspect
 from importlib import import_module
 from typing import Literal, get_args, get_origin
+from unittest.mock import Mock
 
 from pydantic import BaseModel
 
 import fuseplane
-from fuseplane import outputs
+from fuseplane import outputs, testing
 from fuseplane.backend import hooks
 from fuseplane.cli import make_parser
 from fuseplane.config import EngineSettings
@@ -50,6 +51,8 @@ def surface():
         found[f"hook {name}"] = [answers, *(f"gives {one}" for one in inspect.signature(hook).parameters)]
     for title, model in settings_models().items():
         found |= {f"setting {name} ({title})": _field_facts(field) for name, field in fields_of(model)}
+    testing.pytest_addoption(parser := Mock())
+    found["command pytest -p fuseplane.testing"] = [call.args[0] for call in parser.getgroup().addoption.call_args_list]
     return found | dict(_commands(make_parser())) | dict(_routes())
 
 

@@ -1,4 +1,4 @@
-"""`pytest --job NAME`. Every test belongs to exactly one job of the CI matrix."""
+"""`pytest --job=NAME`. Every test belongs to exactly one job of the CI matrix."""
 
 import re
 from pathlib import Path
