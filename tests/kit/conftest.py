@@ -24,6 +24,9 @@ def run_here(tmp_path):
     # The tensors are small, and on a busy machine threads would spend their time waiting for each other.
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
+    was_frozen = gc.get_freeze_count()
     gc.freeze()  # closing an engine collects garbage, which would otherwise walk all of torch each time
     yield run
+    if not was_frozen:
+        gc.unfreeze()
     torch.set_num_threads(threads)

@@ -6,7 +6,6 @@ from fuseplane.testing import conformance
 
 slow = pytest.mark.slow
 EMULATED = {"emulate": "kernels"}
-DECLARED = EMULATED | {"only": ["kernel", "linear", "attention", "invariance", "cell"]}
 
 test_a_sample_of_cpu = conformance(platform="cpu", only=["kernel/cpu_rms_norm", "linear/*/int4", "*/pages", "level/2"])
 test_a_sample_of_cuda_sm80 = conformance(platform="cuda_sm80", only=["linear/*/int4"], **EMULATED)
@@ -15,10 +14,14 @@ test_a_sample_of_cuda_sm100 = conformance(platform="cuda_sm100", only=["linear/f
 test_a_sample_of_rocm = conformance(platform="rocm_gfx942", only=["linear/aiter_fp8_linear"], **EMULATED)
 
 test_cpu = slow(conformance(platform="cpu"))
-test_cuda_sm80 = slow(conformance(platform="cuda_sm80", sample=8, **DECLARED))
-test_cuda_sm90 = slow(conformance(platform="cuda_sm90", without=["flashinfer"], sample=16, **DECLARED))
-test_cuda_sm100 = slow(conformance(platform="cuda_sm100", sample=16, seed=1, **DECLARED))
-test_rocm = slow(conformance(platform="rocm_gfx942", sample=16, **DECLARED))
+# The Triton kernels are shared, so one platform has them all, and each other has what is its own.
+OWN = ["kernel/triton*", "kernel/TRITON*", "cell/*/fp8_group", "attention/*/swaps", "capture/FULL_AND_PIECEWISE"]
+FLASHINFER = ["kernel/flashinfer*", "linear/flashinfer*", "*/FLASHINFER*", "cell/*/*nvfp4"]
+AITER = ["kernel/aiter*", "linear/aiter*", "*/ROCM*", "cell/fuse_act_*", "cell/*mla*"]
+test_cuda_sm80 = slow(conformance(platform="cuda_sm80", only=["cell", "linear/triton_weight*"], sample=8, **EMULATED))
+test_cuda_sm90 = slow(conformance(platform="cuda_sm90", without=["flashinfer"], only=OWN, **EMULATED))
+test_cuda_sm100 = slow(conformance(platform="cuda_sm100", only=FLASHINFER, skip=["invariance"], **EMULATED))
+test_rocm = slow(conformance(platform="rocm_gfx942", only=AITER, skip=["invariance"], **EMULATED))
 
 
 @slow

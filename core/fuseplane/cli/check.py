@@ -5,13 +5,12 @@ import time
 from collections import Counter
 from pathlib import Path
 from textwrap import indent
+from typing import get_args
 
 from fuseplane.cli.flags import Commands, add_flags, flag_values
 from fuseplane.errors import SettingsError
-from fuseplane.testing.outcome import Result
+from fuseplane.testing.outcome import Result, Status
 from fuseplane.testing.settings import CheckSettings
-
-_STATUSES = ("passed", "failed", "skipped", "unreached")
 
 
 def register(commands: Commands) -> None:
@@ -24,7 +23,7 @@ def register(commands: Commands) -> None:
 
 def run(args: argparse.Namespace) -> int:
     begin, settings = time.monotonic(), CheckSettings(**flag_values(args, CheckSettings.model_fields, {}))
-    from fuseplane.testing.report import as_text, make_report
+    from fuseplane.testing.report import as_text, make_report, pin_sources
     from fuseplane.testing.session import Session
 
     with Session(settings) as session:
@@ -34,18 +33,19 @@ def run(args: argparse.Namespace) -> int:
         device, results = session.subject.device, []
         path = settings.report or Path(f"fuseplane-check-{device.platform}.json")
         _require_writable(path)
+        pin_sources(session.subject)
         how = ", EMULATED on this machine: it says nothing of that hardware's speed" if settings.emulate else ""
         print(f"{device.platform}: {device.name} ({device.architecture}){how}", *device.warnings, sep="\n", flush=True)
         for result in session.run_all():
             results.append(result)
             print(_line(result), flush=True)
     results.sort(key=lambda result: session.names.index(result.name))
-    seconds, counts = time.monotonic() - begin, Counter(result.status for result in results)
+    seconds, counts = time.monotonic() - begin, Counter[str](result.status for result in results)
     path.write_text(as_text(make_report(session.subject, results, session.versions, seconds)))
     for status in ("unreached", "failed"):
         if counts[status]:
             print(f"\n{status}:", *(result.name for result in results if result.status == status), sep="\n  ")
-    print(f"\n{', '.join(f'{counts[one]} {one}' for one in _STATUSES)} in {seconds:.0f} s; the report is {path}")
+    print(f"\n{', '.join(f'{counts[one]} {one}' for one in get_args(Status))} in {seconds:.0f} s; the report is {path}")
     return 1 if counts["failed"] else 0
 
 

@@ -23,7 +23,7 @@ def check_cell(subject: Subject, cell: Cell) -> Details:
     reasons: list[str | None] = []
     fired = list(_firings(subject, cell, reasons, assumes_libraries=False))
     if not fired:
-        if subject.missing_libraries and next(_firings(subject, cell, [], assumes_libraries=True), None):
+        if subject.missing_libraries and any(_firings(subject, cell, [], assumes_libraries=True)):
             raise unreached(subject, (), is_reached_with_libraries=True)
         cause = "; ".join(commonest(reasons)) or "no model has a site for it; if yours has, give it as --model"
         raise Failed(f"the cell never fires ({cause})")

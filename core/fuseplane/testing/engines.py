@@ -38,7 +38,8 @@ def describe(spans: Spans) -> str:
 @contextmanager
 def engine(subject: Subject, case: Case, **settings: Any) -> Iterator[LLM]:
     defaults = {"num_gpu_blocks_override": 64, "max_logprobs": 1 << 20, "swap_space": 0.05, "worker_timeout": 120}
-    with LLM(**subject.engine_settings(case) | defaults | {"enable_prefix_caching": False} | trusted(settings)) as llm:
+    given: dict[str, Any] = subject.engine_settings(case) | defaults | {"enable_prefix_caching": False}
+    with LLM(**given | trusted(settings)) as llm:
         yield llm
 
 

@@ -73,8 +73,9 @@ def _weights(kernel: LinearKernel, name: str) -> Iterator[LinearWeight]:
         fits = not scheme or not (depth % (scheme.group_size or 1) or (scheme.activations and role == "embedding"))
         if is_served and fits and not (is_alone and len(widths) > 1):
             names = tuple(f"{'{}' * (role == 'expert')}.{index}" for index in range(len(widths)))
-            dtype_ = getattr(torch, dtype)
-            yield LinearWeight(names, widths, depth, dtype_, has_bias, role, scheme, 3 * (role == "expert"))  # type: ignore[arg-type]
+            yield LinearWeight(
+                names, widths, depth, getattr(torch, dtype), has_bias, role, scheme, 3 * (role == "expert")
+            )
 
 
 def accepted_weights(subject: Subject, kernel: LinearKernel, names: list[str]) -> list[LinearWeight]:
@@ -147,8 +148,9 @@ class Product:
         out_dtype = weight.dtype if weight.role == "linear" else torch.float32
         if scheme := self._kernel.consumes(weight):
             scale = torch.tensor([self._input_scale * (1 + scheme.fnuz)]) if scheme.has_static_scale else None
-            given = [one if one is None else one.to(self._device) for one in (*ops.quantize(x, scheme, scale), scale)]
-            calls = [partial(packed.on_quantized, *given, out_dtype)]
+            codes, scales = (one.to(self._device) for one in ops.quantize(x, scheme, scale))
+            scale = scale if scale is None else scale.to(self._device)
+            calls = [partial(packed.on_quantized, codes, scales, scale, out_dtype)]
         else:
             calls = [partial(packed, self._placed(x), out_dtype)]
         if weight.role == "embedding" and tokens:

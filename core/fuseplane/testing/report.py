@@ -5,9 +5,9 @@ import platform
 import subprocess
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from datetime import UTC, datetime
-from functools import cache
+from functools import cache, partial
 from importlib.metadata import PackageNotFoundError, distribution
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -20,6 +20,11 @@ if TYPE_CHECKING:
     from fuseplane.testing.subject import Subject
 
 FORMAT = 1
+
+
+def pin_sources(subject: "Subject") -> None:
+    """Before the run, so that an edit made during it is not taken as checked."""
+    subject.cells = [replace(cell, source=cell.source and partial(str, cell.source())) for cell in subject.cells]
 
 
 def make_report(

@@ -20,7 +20,15 @@ from fuseplane.testing.subject import Subject, Variation
 T = TypeVar("T")
 CORE_OPS = {one.name: one for one in vars(ops).values() if isinstance(one, ops.Op)}
 COLLECTIVE_FLAGS = ("fuse_allreduce_rms", "enable_sp", "fuse_gemm_comms")
-_NAMES = ("name", "names", "module", "index", "cut", "cuts")  # fields that say nothing of what a kernel must do
+_NAMES = (
+    "name",
+    "names",
+    "module",
+    "index",
+    "cut",
+    "cuts",
+    "cache",
+)  # fields that say nothing of what a kernel must do
 _SIZES = ("row_shape", "shape", "widths", "in_features", "width", "head_size", "num_heads", "num_kv_heads", "scale")
 
 
@@ -39,7 +47,8 @@ class Found:
         return "group" in self.site.args
 
     def features(self) -> set[Any]:
-        found = {*_features("", dict(self.site.args)), ("size", self.case.size), ("by", self.site.linear_kernel)}
+        found: set[Any] = {("size", self.case.size), ("by", self.site.linear_kernel)}
+        found.update(_features("", dict(self.site.args)))
         if "cache" in self.site.args:
             found |= {("cache", self.site.attention_backend), ("block", self.case.block_size), self.case.fp8_cache}
         return found
@@ -124,8 +133,8 @@ def _rounds(subject: Subject, op: ops.Op | None, plain: Variation) -> Iterator[I
         yield ((case, one) for case in subject.few_cases for base in usual for one in _others(subject, case, base))
     if is_collective or op is None or op is ops.pad:
         cases = [*subject.few_cases, Case("Llama", dtype="float16"), Case("Llama", size="wide")]
-        fusions = [(flag,) for flag in subject.flags if may_be_collective(flag)]
-        for choices in [[()], fusions] if op and not op.is_fused else [fusions, [()]]:
+        rounds: list[list[tuple[str, ...]]] = [[(flag,) for flag in subject.flags if may_be_collective(flag)], [()]]
+        for choices in rounds[::-1] if op and not op.is_fused else rounds:
             yield product(cases, [replace(plain, flags=flags, num_ranks=2) for flags in choices])
 
 

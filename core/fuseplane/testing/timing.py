@@ -59,8 +59,9 @@ class TorchCache(ReferenceCache):
             stored = self._rows(layer)[slots].to(query.dtype).view(len(slots), -1, layer.num_kv_heads, layer.head_size)
             keys, values = stored[None, :, 0], stored[None, :, -1, :, : layer.value_size]
             heads = (query[None, start:end].unflatten(-1, (layer.num_heads, -1)), keys, values)
-            by_head = (one.transpose(1, 2) for one in heads)
-            mixed = functional.scaled_dot_product_attention(*by_head, is_causal=end > start + 1, enable_gqa=True)  # type: ignore[misc]
+            own, keys, values = (one.transpose(1, 2) for one in heads)
+            is_prompt = end > start + 1
+            mixed = functional.scaled_dot_product_attention(own, keys, values, is_causal=is_prompt, enable_gqa=True)
             results.append(mixed[0].transpose(0, 1).flatten(1))
         return torch.cat(results)
 
@@ -141,7 +142,7 @@ def time_linear(subject: Subject, kernel: LinearKernel) -> Details:
 def time_attention(subject: Subject, backend: AttentionBackend) -> Details:
     shape = attention.accepted_shapes(subject, backend)[0]
     heads = (16, 1, 576, 0.1, None, 512) if shape.layer.latent_size else (32, 8, 128, 0.1)
-    full = replace(shape, layer=AttentionLayer(1, *heads))  # type: ignore[arg-type]
+    full = replace(shape, layer=AttentionLayer(1, *heads))
     shape = shape if subject.is_emulated or backend.declines(full.spec) else full
 
     def ready(pages: Pages, spans: Spans) -> Callable[[], object]:
@@ -170,8 +171,9 @@ def time_decode(subject: Subject, name: str) -> Details:
     prompt, count = list(range(1, 5 if subject.is_emulated else 33)), subject.effort(2, 128, 16)
 
     subject.trying(f"a {name}-shaped Llama")
-    settings = subject.engine_settings(Case("Llama")) | {"model": subject.write_model(config), "max_num_seqs": 1}
-    with LLM(**settings | {"max_num_batched_tokens": 32, "num_gpu_blocks_override": 64}) as llm:
+    settings = subject.engine_settings(Case("Llama"))
+    settings.update(model=subject.write_model(config), max_num_seqs=1, max_num_batched_tokens=32)
+    with LLM(**settings, num_gpu_blocks_override=64) as llm:
 
         def generate(tokens: int) -> None:
             params = SamplingParams(temperature=0, max_tokens=tokens, ignore_eos=True)
