@@ -1,7 +1,7 @@
 """The sampler of a structured output: it bans each token that the grammar does not allow next."""
 
 import time
-from collections.abc import Iterable, Set
+from collections.abc import Collection, Set
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,7 +23,7 @@ class ConstrainedSampler(SequenceSampler):
         params: SamplingParams,
         seed: int,
         index: int,
-        prompt_ids: Iterable[int],
+        prompt_ids: Collection[int],
         stop_ids: Set[int],
         vocab_size: int,
         grammar: Grammar,

@@ -114,7 +114,8 @@ def _custom_id(given: Any, otherwise: str) -> str:
 
 def _route(fields: dict[str, Any]) -> tuple[str, Any]:
     """The URL and the body, of an envelope or of a plain request."""
-    url, body = None, fields
+    url = None
+    body: Any = fields
     if fields.keys() & {"body", "url"}:
         for name in sorted(fields.keys() - {"method", "url", "body"}):
             raise ApiError(f"{name!r:.60} is not a field of an envelope; put it in the body, or leave it out")

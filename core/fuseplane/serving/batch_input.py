@@ -22,7 +22,7 @@ _STRUCTURE = re.compile(r'(\\.|["\[\]{},\n])')
 _PACKED = (b"\x1f\x8b", b"PK\x03\x04", b"PAR1", b"\x28\xb5\x2f\xfd", b"\xfd7zXZ", b"BZh9")
 # No decoder gives a lone surrogate, so one marks the bytes that are not text.
 UNDECODED = "\udcff"
-codecs.register_error("fuseplane.mark", lambda error: (UNDECODED, error.end))  # type: ignore[attr-defined]
+codecs.register_error("fuseplane.mark", lambda error: (UNDECODED, error.end))
 
 
 class Record(NamedTuple):
