@@ -28,7 +28,7 @@ _BY_REMEDY = {
     "it is always so here, so leave it out": """
         enable-prompt-tokens-details disable-fastapi-docs disable-frontend-multiprocessing use-v2-block-manager""",
     "leave it out": """
-        async-scheduling calculate-kv-scales chat-template-content-format code-revision collect-detailed-traces
+        calculate-kv-scales chat-template-content-format code-revision collect-detailed-traces
         config-format cpu-offload-gb default-chat-template-kwargs disable-cascade-attn disable-custom-all-reduce
         disable-hybrid-kv-cache-manager enable-force-include-usage enable-reasoning enable-server-load-tracking
         enable-sleep-mode enable-tokenizer-info-endpoint exclude-tools-when-tool-choice-none
