@@ -74,7 +74,9 @@ def test_parts_nulls_and_the_developer_role_are_as_the_plain_forms(server):
         {"role": "user", "content": [{"type": "text", "text": "hi"}], "tool_calls": None, "audio": None},
     ]
     names = "model n stop stream stream_options temperature tools tool_choice logprobs response_format store audio"
-    spelt_out = server.ask(CHAT, request | {"messages": messages, "max_tokens": 4.0} | dict.fromkeys(names.split())).body
+    spelt_out = server.ask(
+        CHAT, request | {"messages": messages, "max_tokens": 4.0} | dict.fromkeys(names.split())
+    ).body
     assert spelt_out["choices"] == plain["choices"]
     assert spelt_out["prompt_token_ids"] == plain["prompt_token_ids"]
 

@@ -114,6 +114,12 @@ def test_it_backs_off_when_the_batch_is_full(make_llm):
     assert llm.get_stats().guessed_tokens == 0
 
 
+def test_a_bias_on_every_token_does_not_outgrow_the_step(make_llm):
+    llm = make_llm(speculative_config=NGRAM, max_num_seqs=1)
+    bias = dict.fromkeys(range(llm.engine.model.config.vocab_size), -1) | {20: 100}
+    assert complete(llm, tokens([20]), greedy(10, logit_bias=bias)).token_ids == [20] * 10
+
+
 def test_a_draft_model_with_a_shorter_context_stops_guessing_there(make_llm, tmp_path):
     short = save_model(llama_config(hidden_size=16, num_hidden_layers=1, max_position_embeddings=24), tmp_path)
     llm = make_llm(speculative_config={"model": short})

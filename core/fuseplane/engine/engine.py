@@ -143,8 +143,9 @@ class Engine:
         return rows
 
     def _absorb(self, flight: _Flight) -> list[Request]:
-        tokens, changed, drawn = list(flight.tokens), {}, []
-        now, first_row = time.monotonic(), 0
+        changed: dict[Request, None] = {}
+        drawn: list[tuple[Completion, int, int]] = []
+        tokens, now, first_row = list(flight.tokens), time.monotonic(), 0
         for completion, num_draws in zip(flight.sampled, flight.num_draws, strict=True):
             if completion.finish_reason is None:  # or else it ended while this step ran
                 request, before = completion.request, len(completion.token_ids)

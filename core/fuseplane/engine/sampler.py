@@ -31,6 +31,7 @@ class SequenceSampler:
         self.top_p = params.top_p
         self.min_p = params.min_p
         self._params = params
+        self._vocab_size = vocab_size
         self._stream = int.from_bytes(blake2b(f"{seed:x} {index}".encode(), digest_size=8).digest(), "little")
         self._prompt_length = len(prompt_ids)
         self._num_drawn = 0
@@ -52,6 +53,11 @@ class SequenceSampler:
     def is_stateful(self) -> bool:
         """Its next edits depend on the token that is drawn now, so nothing can be sampled ahead of that."""
         return self._penalises or self._num_drawn < self._params.min_tokens
+
+    @property
+    def max_draws(self) -> int:
+        """In one step. Each takes a copy of the edits, and a sequence has room for one edit of each token."""
+        return 1 if self.is_stateful else self._vocab_size // max(len(self._rows), 1)
 
     def key(self, position: int) -> int:
         """The randomness that draws the token there, as a signed 64-bit number: SplitMix64 of the draw's number."""

@@ -152,7 +152,7 @@ class Staging:
         self._wait_for_copies()
         for name, values in columns.items():
             view = self._views[name]
-            flat = values.reshape(-1) if isinstance(values, np.ndarray) else array(view.format, values)
+            flat: Any = values.reshape(-1) if isinstance(values, np.ndarray) else array(view.format, values)
             view[: len(flat)] = flat
         for row, table in enumerate(data.block_tables):
             tables[row * self._table_width : row * self._table_width + len(table)] = table

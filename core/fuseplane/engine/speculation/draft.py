@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from typing import Any
 
 from fuseplane.backend import Device
 from fuseplane.config import EngineSettings
@@ -28,7 +29,12 @@ class DraftGuesser:
         device: Device,
     ) -> None:
         own = {"model": config.draft_model, "quantization": config.quantization, "revision": config.revision}
-        plain = {"speculative_config": None, "hf_overrides": {}, "max_model_len": None, "batch_invariant": False}
+        plain: dict[str, Any] = {
+            "speculative_config": None,
+            "hf_overrides": {},
+            "max_model_len": None,
+            "batch_invariant": False,
+        }
         scheduling = {"preemption_mode": "recompute", "scheduler_delay_factor": 0, "enable_chunked_prefill": True}
         settings = given.model_copy(update=own | plain | scheduling)
         model = describe_model(settings)

@@ -61,10 +61,11 @@ class Speculator:
 
     def _depth(self, completion: Completion, cost: float) -> int:
         """The number of guesses that gives the most tokens for the time."""
-        if not completion.token_ids or completion.sampler.is_stateful:
+        num_left = completion.request.max_tokens - len(completion.token_ids)
+        limit = min(self._max_depth, num_left - 1, completion.sampler.max_draws - 1)
+        if not completion.token_ids or not limit:
             return 0
         record = self._records.get(completion) or self._records.setdefault(completion, _Record())
-        limit = min(self._max_depth, completion.request.max_tokens - len(completion.token_ids) - 1)
         rate = record.hits / record.trials
         depth, expected, chance = 0, 1.0, rate
         while depth < limit and chance * (1 + depth * cost) > cost * expected:
