@@ -25,7 +25,7 @@ class TorchGroup(Group):
         if address[0] == LOOPBACK:
             os.environ["GLOO_SOCKET_IFNAME"] = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
         descriptor = listener.detach() if listener else None
-        self._store = dist.TCPStore(
+        self._store = dist.TCPStore(  # type: ignore[attr-defined]
             *address, self.size, is_master=not self.rank, timeout=_TIMEOUT, master_listen_fd=descriptor
         )
         self._backend = backend
