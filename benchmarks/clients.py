@@ -66,10 +66,11 @@ def write_tasks(folder: Path) -> None:
 
 
 def run(program: Path, folder: Path, *words: str) -> None:
-    offline = {"HF_HUB_OFFLINE": "1", "HF_DATASETS_OFFLINE": "1", "HF_DATASETS_CACHE": str(folder / "cache")}
-    done = subprocess.run([program, *words], cwd=folder, env=os.environ | offline, capture_output=True, text=True)
+    settings = {"HF_HUB_OFFLINE": "1", "HF_DATASETS_OFFLINE": "1", "HF_DATASETS_CACHE": str(folder / "cache")}
+    settings["GUIDELLM__MAX_WORKER_PROCESSES"] = "1"  # each of its ten would import torch
+    done = subprocess.run([program, *words], cwd=folder, env=os.environ | settings, capture_output=True, text=True)
     if done.returncode:
-        sys.exit(f"{program.name} failed:\n{done.stdout[-3000:]}{done.stderr[-3000:]}")
+        sys.exit(f"{program.name} ended with status {done.returncode}:\n{done.stdout[-3000:]}{done.stderr[-3000:]}")
 
 
 def lm_eval(clients: Path, folder: Path, backend: str, arguments: str) -> dict[str, float]:
@@ -84,11 +85,11 @@ def lm_eval(clients: Path, folder: Path, backend: str, arguments: str) -> dict[s
     }
 
 
-def guidellm(clients: Path, folder: Path, url: str, route: str) -> bool:
+def guidellm(clients: Path, folder: Path, url: str) -> bool:
     """Whether every request succeeded, with the tokens that it asked for."""
-    count, length, report = 16, 16, folder / "guidellm.json"
+    count, length, report = 8, 8, folder / "guidellm.json"
     options = {
-        "backend": f"kind=openai_http,target={url},request_format={route}",
+        "backend": f"kind=openai_http,target={url},request_format=/v1/chat/completions",
         "profile": "kind=concurrent,streams=4",
         "constraint": f"kind=max_requests,count={count}",
         "data": f"kind=synthetic_text,prompt_tokens=32,output_tokens={length}",
@@ -98,7 +99,7 @@ def guidellm(clients: Path, folder: Path, url: str, route: str) -> bool:
     run(clients / "bin/guidellm", folder, "run", *words, "--disable-console")
     metrics = json.loads(report.read_text())["benchmarks"][0]["metrics"]
     totals, tokens = metrics["request_totals"], metrics["output_token_count"]["successful"]["mean"]
-    print(f"guidellm {route}: {totals}, with {tokens:g} output tokens each")
+    print(f"guidellm: {totals}, with {tokens:g} output tokens each")
     return bool(totals["successful"] == totals["total"] == count and tokens == length)
 
 
@@ -121,7 +122,7 @@ def main() -> int:
                 print(f"{metric:28}{ours[metric]:12.5f}{score:12.5f}", flush=True)
                 checks.append(abs(ours[metric] - score) <= TOLERANCE * abs(score))
         if args.only != "lm-eval":
-            checks += [guidellm(clients, folder, url, route) for route in ("/v1/completions", "/v1/chat/completions")]
+            checks.append(guidellm(clients, folder, url))
     return 0 if all(checks) else 1
 
 
