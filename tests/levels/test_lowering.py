@@ -33,7 +33,9 @@ def compiled(monkeypatch):
         return f"piece {len(pieces) - 1} ".encode() * 20
 
     monkeypatch.setattr(inductor, "compile_package", compile_package)
-    monkeypatch.setattr(lower, "_open", lambda package: lambda tensors: pieces[int(package.split()[1])](*tensors))
+    monkeypatch.setattr(
+        lower, "_open", lambda package, device: lambda tensors: pieces[int(package.split()[1])](*tensors)
+    )
     return pieces
 
 
