@@ -52,10 +52,12 @@ def _content(name: str) -> dict[str, Any]:
 
 def describe(request: type[BaseModel] | None, response: str | None, can_stream: bool = False) -> dict[str, Any]:
     """The keywords for a route's decorator."""
-    content = (_content(response) if response else {}) | ({"text/event-stream": {}} if can_stream else {})
+    content = _content(response) if response else {}
+    if can_stream:
+        content["text/event-stream"] = {}
     errors = {status: {"description": "An error", "content": _content("Error")} for status in ("4XX", "503")}
     body = {"requestBody": {"required": True, "content": _content(request.__name__)}} if request else None
-    responses = {200: {"content": content} if content else {}, **errors}
+    responses = {"200": {"content": content} if content else {}, **errors}
     return {"response_class": Response, "responses": responses, "openapi_extra": body}
 
 
