@@ -123,9 +123,25 @@ def test_no_level_turns_on_an_extra_cell(flag, tmp_path):
         assert bool(fused) != is_extra(flag, platform)
 
 
-def test_the_table_in_the_docs_is_current(command):
-    page = Path(__file__).parents[2] / "docs" / "fusions.md"
-    text, table = page.read_text(), command("matrix").out
+def overview(command):
+    """For each fusion that a GPU has, the weakest evidence among its variants."""
+    entries, grades = (
+        json.loads(command("matrix", "--json").out),
+        ["planned", "bound", "interpreted", "compiled", "ran"],
+    )
+    platforms = ["cpu", *PLATFORMS]
+    rows = [["fusion", *(platform.split("_")[-1] for platform in platforms)], ["---"] * (len(platforms) + 1)]
+    for flag in sorted({one["fusion"] for one in entries if one["platform"] in PLATFORMS}):
+        own = [one for one in entries if one["fusion"] == flag]
+        found = ([one["evidence"] for one in own if one["platform"] == platform] for platform in platforms)
+        rows.append([f"`{flag}`", *(min(each, key=grades.index, default="-") for each in found)])
+    return "".join(f"| {' | '.join(row)} |\n" for row in rows)
+
+
+@pytest.mark.parametrize("name", ["docs/fusions.md", "README.md"])
+def test_the_table_in_the_docs_is_current(command, name):
+    page = Path(__file__).parents[2] / name
+    text, table = page.read_text(), overview(command) if name == "README.md" else command("matrix").out
     current, count = re.subn(
         r"(?s)(<!-- matrix -->\n).*?(<!-- end -->)", lambda found: found[1] + table + found[2], text
     )
