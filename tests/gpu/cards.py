@@ -17,6 +17,7 @@ from fuseplane.backend import (
     Step,
 )
 from fuseplane.plugins import Plugins
+from fuseplane_gpu.triton_kernels import MODULES
 from support.native import Kernels, assert_rounding_apart
 
 ARCHITECTURES = ("sm80", "sm89", "sm90", "sm100", "gfx942", "gfx950")
@@ -46,8 +47,9 @@ class Card(Kernels):
         return torch.tensor([value], device=self.device.torch_device) if scheme.has_static_scale else None
 
     def linear_for(self, spec):
-        """The kernel that a plan would choose."""
+        """Of the kernels that all GPUs share, the one that a plan would choose."""
         found = self._plugins.collect("fuseplane_linear_kernels", self.device)
+        found = [one for one in found if one.name in MODULES]
         found = [one for one in found if one.serves_experts or not spec.num_experts]
         found = [one for one in found if one.serves_embeddings or spec.role != "embedding"]
         return max((one for one in found if not one.declines(spec)), key=lambda one: one.priority, default=None)

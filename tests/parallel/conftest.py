@@ -8,11 +8,14 @@ from fuseplane.distributed import runner
 from fuseplane.distributed.launch import Launch
 from fuseplane.distributed.worker import serve
 
+# The emulator needs the last two.
+_PRELOADED = ["fuseplane.distributed.worker", "fuseplane_cpu.linear", "triton", "torch._dynamo"]
+
 
 class ForkedLaunch(Launch):
     def start(self, size, resource):
         context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload(["fuseplane.distributed.worker", "fuseplane_cpu.linear", "triton"])
+        context.set_forkserver_preload(_PRELOADED)
         self.processes = []
         for _ in range(size):
             ours, theirs = context.Pipe()
