@@ -50,7 +50,7 @@ jobs:
         run: |
           "$CONDA/bin/conda" create --yes --prefix "$RUNNER_TEMP/lint" --override-channels -c conda-forge actionlint
           sudo ln -s "$RUNNER_TEMP/lint/bin/actionlint" /usr/local/bin/
-      - run: scripts/ci ${DEPTH:+"$DEPTH"} ${{ matrix.job }}
+      - run: scripts/test ${DEPTH:+"$DEPTH"} ${{ matrix.job }}
 
   # The repository variable HARDWARE_JOBS lists the jobs that have a runner, such as ["cuda_sm90", "rocm_aiter"].
   # A pull request's code never reaches those machines.
@@ -65,7 +65,7 @@ jobs:
         job: ${{ fromJSON(vars.HARDWARE_JOBS || '["none"]') }}
     steps:
       - uses: actions/checkout@v4
-      - run: scripts/ci --hardware "$JOB"
+      - run: scripts/test --hardware "$JOB"
         env:
           JOB: ${{ matrix.job }}
       - if: always()
