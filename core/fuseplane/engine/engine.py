@@ -1,7 +1,6 @@
 """The engine's loop: add requests, then step until they finish. One thread at a time may call it."""
 
 import time
-from dataclasses import asdict, replace
 from typing import NamedTuple
 
 import torch
@@ -96,14 +95,12 @@ class Engine:
         self.runner.check_health()
 
     def stats(self) -> EngineStats:
-        scheduler = self.scheduler
-        return replace(
-            self._totals,
-            **asdict(scheduler.counters),
-            num_running=len(scheduler.running),
-            num_waiting=len(scheduler.waiting),
-            num_held_blocks=scheduler.blocks.pool.num_held,
-        )
+        """A server asks after every step, and `dataclasses.replace` would take several times as long."""
+        scheduler, stats = self.scheduler, EngineStats.__new__(EngineStats)
+        stats.__dict__ = self._totals.__dict__ | scheduler.counters.__dict__
+        stats.num_running, stats.num_waiting = len(scheduler.running), len(scheduler.waiting)
+        stats.num_held_blocks = scheduler.blocks.pool.num_held
+        return stats
 
     def close(self) -> None:
         """Give back the weights and the cache."""
