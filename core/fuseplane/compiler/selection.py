@@ -40,7 +40,7 @@ class Selector:
     def __init__(self, plugins: Plugins, device: Device, cache: CacheSpec, settings: EngineSettings) -> None:
         self.device = device
         self._config = settings.compilation_config
-        compiles = self._config.mode == CompilationMode.VLLM_COMPILE
+        compiles = self._config.mode == CompilationMode.VLLM_COMPILE and not settings.batch_invariant
         self.compiler: Inductor | None = plugins.first("fuseplane_compiler", device) if compiles else None
         self._cache = cache
         self._disabled = settings.disabled_kernels

@@ -42,6 +42,7 @@ def settle(given: Setup, model: ModelDescription, plugins: Plugins, device: Devi
     if plugins.first("fuseplane_capture", device) is None:
         table.require({CAPTURE_MODE: CUDAGraphMode.NONE}, f"{device.platform} cannot record a step here", "platform")
     compiles = table[MODE] != CompilationMode.NONE and plugins.first("fuseplane_compiler", device) is not None
+    compiles = compiles and not given.settings.batch_invariant  # Inductor's order of summation is its own
     table.settle_custom_ops([one for one in custom_ops if one.from_level <= table.level], compiles)
 
     setup = replace(given, settings=table.settings())

@@ -50,7 +50,7 @@ class HostRecorder(Recorder):
             if (tape := _tape.get()) is not None:
                 tape.append(lambda: kernel.run(*args, **options))
 
-        with patch.object(JITFunction, "run", skip), _Operators():
+        with patch.object(JITFunction, "run", skip), _Operators():  # type: ignore[no-untyped-call]
             yield
 
     def record(self, work: Work) -> Work:
@@ -120,7 +120,7 @@ def _taped(function: Callable[..., Any], args: Any, keywords: Any) -> Any:
 def _repeat(function: Callable[[], Any], recorded: list[Any]) -> None:
     results = tree_leaves(function())
     for result in results:
-        if isinstance(result, torch.ScriptObject) and result._has_method("wait"):  # a collective
+        if type(result).__name__ == "ScriptObject" and hasattr(result, "wait"):  # a collective
             result.wait()
     for result, target in zip(results, recorded, strict=True):
         if isinstance(target, Tensor) and result.data_ptr() != target.data_ptr():

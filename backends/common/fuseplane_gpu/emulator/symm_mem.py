@@ -57,7 +57,7 @@ def fused_matmul_reduce_scatter(A: Tensor, B: Tensor, reduce_op: str, scatter_di
 def fused_scaled_matmul_reduce_scatter(
     A: Tensor, B: Tensor, A_scale: Tensor, B_scale: Tensor, reduce_op: str, orig_scatter_dim: int, **rest: Any
 ) -> Tensor:
-    product = torch._scaled_mm(A, B, A_scale, B_scale, *map(rest.get, ("bias", "result_scale", "out_dtype")))
+    product = torch._scaled_mm(A, B, A_scale, B_scale, rest.get("bias"), rest.get("result_scale"), rest["out_dtype"])
     return _scattered(product.view(rest["output_shape"]), reduce_op, orig_scatter_dim)
 
 

@@ -87,6 +87,8 @@ def interpreting() -> Iterator[list[str]]:
         stack.enter_context(patch.object(builder, "options", replace(builder.options, sanitize_overflow=False)))
         for function in (_launch, tl.zeros.fn):  # between them, they see `triton.language` and its `core`
             stack.callback(stock._patch_lang(function).restore)
+        # Triton 3.6 takes a loop's bounds from arrays in a way that NumPy no longer allows.
+        stack.enter_context(patch.object(tl.tensor, "__index__", lambda scalar: int(scalar.handle.data.item())))
         yield launched
 
 
