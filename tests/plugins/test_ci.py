@@ -41,6 +41,8 @@ def test_a_test_goes_to_the_backend_that_it_names(file, name, job):
     assert job_of(TESTS / file, name) == job
 
 
-@pytest.mark.skipif(not os.environ.get("FUSEPLANE_TEST_NO_LIBRARIES"), reason="only `scripts/test core` takes them away")
+@pytest.mark.skipif(
+    not os.environ.get("FUSEPLANE_TEST_NO_LIBRARIES"), reason="only `scripts/test core` takes them away"
+)
 def test_the_cores_job_has_no_backends_library():
     assert not list(filter(find_spec, ("triton", "flashinfer", "aiter", "numba")))

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from plugins.surface import choices, fields_of, hookspecs, settings_models
 
-from fuseplane import ops
+from fuseplane import backend, ops
 from fuseplane.cli.flags import stated_range
 
 ROOT = Path(__file__).parents[2]
@@ -75,6 +75,32 @@ def op_rows():
         if isinstance(op := getattr(ops, name), ops.Op):
             kind = "fused" if op.is_fused else "view" if op.is_view else "plain" if op.is_plain else ""
             yield call(name, op.reference), kind, first_paragraph(op.reference)
+
+
+def outline(kind):
+    """A class's source, with its comments, and without its private or implemented parts."""
+    source = inspect.getsource(kind)
+    lines = source.splitlines()
+    for node in reversed(ast.parse(source).body[0].body):
+        if isinstance(node, ast.FunctionDef) and node.name != "__init__":
+            if node.name.startswith("_") and node.name != "__call__":
+                del lines[min(one.lineno for one in (node, *node.decorator_list)) - 2 : node.end_lineno]
+            elif ast.get_docstring(node):
+                del lines[node.body[0].end_lineno : node.end_lineno]
+            elif not lines[node.body[0].lineno - 1].endswith("..."):
+                lines[node.body[0].lineno - 1 : node.end_lineno] = ["        ..."]
+    return "\n".join(lines) + "\n"
+
+
+def test_the_types_are_current():
+    kinds = [one for name in backend.__all__ if inspect.isclass(one := getattr(backend, name))]
+    own = [kind for kind in kinds if kind.__module__.startswith("fuseplane.backend.")]
+    sections = [
+        "# The backend interface's types\n\nThe classes of `fuseplane.backend`, made from the code as "
+        "[Reference](reference.md) is.\n",
+        *(f"## {kind.__name__}\n\n```python\n{outline(kind)}```\n" for kind in own),
+    ]
+    assert_current(ROOT / "docs" / "types.md", "\n".join(sections))
 
 
 def test_the_reference_is_current():
