@@ -55,7 +55,7 @@ def assert_invariant(make_llm, model, seeds, **fixed):
     expected = dict(row for request in requests for row in rows_of(alone, [request]))
     for seed in seeds:
         rng = random.Random(seed)
-        llm = make_llm(model, **INVARIANT, **random_settings(rng), **fixed)
+        llm = make_llm(model, **INVARIANT, **random_settings(rng) | fixed)
         rows = rows_of(llm, rng.sample(requests, len(requests)))
         assert {prefix for prefix, _ in rows} == expected.keys()
         assert all(torch.equal(logits, expected[prefix]) for prefix, logits in rows), f"seed {seed}"
@@ -85,7 +85,8 @@ def test_experts_latents_and_windows(make_llm, tmp_path, family):
 
 @pytest.mark.slow
 def test_two_ranks(make_llm, tiny_llama):
-    assert_invariant(make_llm, tiny_llama, range(2), dtype="bfloat16", tensor_parallel_size=2)
+    own_cores = {"additional_config": {}}  # more threads than that would only take turns
+    assert_invariant(make_llm, tiny_llama, range(2), dtype="bfloat16", tensor_parallel_size=2, **own_cores)
 
 
 def test_it_is_on_where_it_costs_nothing(make_llm):
