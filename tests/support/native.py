@@ -33,7 +33,7 @@ def emulating(isa, cache):
     digest = hashlib.sha256(build.source_digest().encode() + SHIM.read_bytes() + Path(build.__file__).read_bytes())
     target = cache.mkdir(f"emulated-{digest.hexdigest()[:16]}") / build.library_name(isa)
     if not target.exists():
-        build.compile_library(isa, target.with_suffix(".part"), [f'-DINTRINSICS_HEADER="{SHIM}"', "-Wno-psabi", "-O1"])
+        build.compile_library(isa, target.with_suffix(".part"), [f'-DINTRINSICS_HEADER="{SHIM}"', "-Wno-psabi", "-Og"])
         target.with_suffix(".part").rename(target)
     probe = importlib.import_module("fuseplane_cpu.probe")
     with patch.object(library, "FOLDER", target.parent), patch.object(probe, "runnable_isas", lambda: [isa]):
