@@ -74,7 +74,7 @@ def op_rows():
     for name in ops.__all__:
         if isinstance(op := getattr(ops, name), ops.Op):
             kind = "fused" if op.is_fused else "view" if op.is_view else "plain" if op.is_plain else ""
-            yield call(name, op.reference), kind, first_paragraph(op.reference)
+            yield call(name, op.reference), kind, " ".join((inspect.getdoc(op.reference) or "").split())
 
 
 def outline(kind):

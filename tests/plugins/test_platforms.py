@@ -83,3 +83,10 @@ def test_a_package_with_one_kernel_needs_no_platform(install_backend, make_llm, 
     assert_logits_close(engine_logits(llm, IDS, num_decoded=2), transformers_logits(tiny_reference, IDS))
     assert __import__("made_up_kernel").calls[-3:] == [28, 1, 1]
     assert "cpu_take_rows" in make_llm(disabled_kernels="acme_rows").engine.plan.kernel_counts()
+
+
+@pytest.mark.parametrize(("listed", "expected"), [(["cpu"], 7), (["rocm_gfx942"], 256)])
+def test_a_plugin_that_lists_its_platforms_is_asked_about_those_alone(install_backend, make_llm, listed, expected):
+    hook = "@hookimpl\ndef fuseplane_defaults():\n    return [Default('max_num_seqs', 7, 'it likes that')]"
+    install_backend("choosy", f"FUSEPLANE_PLATFORMS = {listed}\n{hook}")
+    assert make_llm().engine.settings.max_num_seqs == expected

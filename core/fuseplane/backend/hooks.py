@@ -1,6 +1,7 @@
 """The hooks. All are optional, and all run at start-up only. What a backend leaves out runs on plain PyTorch.
 
 Every plugin is asked about every device, so a hook that takes `device` returns None for one that it does not serve.
+A plugin that lists its platforms' names in `FUSEPLANE_PLATFORMS` is asked about those alone.
 """
 
 from __future__ import annotations

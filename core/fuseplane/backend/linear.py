@@ -92,15 +92,15 @@ class PackedLinear(ABC):
         self, codes: torch.Tensor, scales: torch.Tensor, scale: torch.Tensor | None, out_dtype: torch.dtype
     ) -> torch.Tensor:
         """The same on the results of `ops.quantize`. Only a kernel that `consumes` a scheme is asked."""
-        raise NotImplementedError
+        raise NotImplementedError(f"{type(self).__name__} must define `on_quantized`")
 
     def rows(self, ids: torch.Tensor) -> torch.Tensor:
         """`weight[ids]`. Only a kernel that sets `serves_embeddings` is asked."""
-        raise NotImplementedError
+        raise NotImplementedError(f"{type(self).__name__} must define `rows`")
 
     def expert(self, index: int, x: torch.Tensor) -> torch.Tensor:
         """One expert's product, quantising `x` if the kernel does so. Only one that sets `serves_experts` is asked."""
-        raise NotImplementedError
+        raise NotImplementedError(f"{type(self).__name__} must define `expert`")
 
 
 def weight_only(_: LinearWeight) -> None:

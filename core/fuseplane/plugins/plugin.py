@@ -50,6 +50,9 @@ class Plugin:
         loaded = entry.load()
         # The version comes first: what else is wrong with a plugin for another interface follows from that.
         _check_version(self.name, getattr(loaded, "FUSEPLANE_INTERFACE", None))
+        self._serves = getattr(loaded, "FUSEPLANE_PLATFORMS", None)
+        if not isinstance(self._serves, list | tuple | None):
+            raise PluginError("its FUSEPLANE_PLATFORMS must be a list of platforms' names")
         self._manager = pluggy.PluginManager("fuseplane")
         self._manager.add_hookspecs(hooks)
         self._manager.register(loaded, self.name)
@@ -69,6 +72,8 @@ class Plugin:
 
     def answer(self, hook: str, **arguments: Any) -> Any:
         """None if it has no such hook. A `FuseplaneError` passes, and any other fault becomes a `PluginError`."""
+        if self._serves is not None and "device" in arguments and arguments["device"].platform not in self._serves:
+            return None
         caller = getattr(self._manager.hook, hook)
         try:
             answers = caller(**arguments)

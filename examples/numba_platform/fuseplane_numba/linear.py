@@ -1,84 +1,81 @@
-"""Products that read bfloat16, float32, int8 and int4 weights as they are stored, one row at a time."""
+"""Products and embeddings. Weights stay packed, and are decoded a row at a time."""
 
 from collections.abc import Iterable
+from typing import NamedTuple
 
+import numba
 import numpy as np
 import torch
-from numba import prange
+from numpy.typing import NDArray
 from torch import Tensor
 
 from fuseplane.backend import LinearKernel, LinearTensors, LinearWeight, PackedLinear, Runtime
-from fuseplane_numba.runtime import floats, jit, parallel_jit, tensor_of
 
-_ROWS_IN_A_TASK = 32
+from .runtime import array, declines_dtype, dot, widen
 
-
-@jit
-def _decode(stored, scales, zeros, group_size, row):
-    """Fill `row` from one row's bytes. How many there are tells the type."""
-    bits = 8 * len(stored) // len(row)
-    if bits == 32:
-        row[:] = stored.view(np.float32)
-    elif bits == 16:
-        halves, words = stored.view(np.uint16), row.view(np.uint32)
-        for i in range(len(row)):
-            words[i] = np.uint32(halves[i]) << 16
-    elif bits == 8:
-        for i in range(len(row)):
-            row[i] = np.int8(stored[i])
-    else:
-        for i in range(len(stored)):
-            row[2 * i], row[2 * i + 1] = stored[i] & 15, stored[i] >> 4
-    for group in range(len(scales)):
-        values = row[group * group_size : (group + 1) * group_size]
-        for i in range(len(values)):
-            values[i] = (values[i] - zeros[group]) * scales[group]
+BITS = {"int8": 8, "int4": 4}
 
 
-@parallel_jit
-def _product(x, stored, scales, zeros, group_size, bias):
-    out = np.empty((len(x), len(stored)), np.float32)
-    for task in prange(-(-len(stored) // _ROWS_IN_A_TASK)):
-        row = np.empty(x.shape[1], np.float32)
-        for output in range(task * _ROWS_IN_A_TASK, min(len(stored), (task + 1) * _ROWS_IN_A_TASK)):
-            _decode(stored[output], scales[output], zeros[output], group_size, row)
-            for token in range(len(x)):
-                total = np.float32(0)
-                for i in range(len(row)):
-                    total += x[token, i] * row[i]
-                out[token, output] = total + bias[output]
+class Matrix(NamedTuple):
+    data: NDArray[np.uint8]  # bytes in every scheme, so that each kernel is compiled once
+    scales: NDArray[np.float32]
+    zeros: NDArray[np.int16]
+    bits: int
+    group_size: int
+
+
+@numba.njit(cache=True)
+def decode(matrix: Matrix, row: int, width: int) -> NDArray[np.float32]:
+    data, size = matrix.data[row], matrix.group_size
+    if matrix.bits == 32:
+        return data.view(np.float32)
+    out = np.empty(width, np.float32)
+    if matrix.bits == 16:
+        for i, bits in enumerate(data.view(np.uint16)):
+            out[i] = widen(bits)
+    for group, scale in enumerate(matrix.scales[row]):  # a plain weight has none
+        for i in range(group * size, min((group + 1) * size, width)):
+            code = np.int8(data[i]) if matrix.bits == 8 else (data[i // 2] >> (i % 2 * 4)) & 15
+            out[i] = np.float32(code - matrix.zeros[row, group]) * scale
     return out
 
 
-class Rows(PackedLinear):
+@numba.njit(cache=True, parallel=True)
+def multiply(x: NDArray, matrix: Matrix, bias: NDArray, out: NDArray) -> None:
+    for row in numba.prange(len(bias)):
+        weights = decode(matrix, np.intp(row), x.shape[1])
+        for token in range(len(x)):
+            out[token, row] = dot(x[token], weights) + bias[row]
+
+
+class NumbaLinear(PackedLinear):
     def __init__(self, spec: LinearWeight, parts: Iterable[LinearTensors], runtime: Runtime) -> None:
         super().__init__(spec)
-        self._group_size = (spec.scheme and spec.scheme.group_size) or spec.in_features
-        *self._arrays, self._bias = map(np.concatenate, zip(*map(self._columns, parts), strict=True))
-
-    def _columns(self, part: LinearTensors) -> tuple[np.ndarray, ...]:
-        scales = torch.empty(len(part.weight), 0) if part.scales is None else part.scales
-        middle = 8 if self.spec.scheme and self.spec.scheme.element == "int4" else 0
-        zeros = torch.full(scales.shape, middle, dtype=torch.int16) if part.zeros is None else part.zeros
-        bias = torch.zeros(len(part.weight)) if part.bias is None else part.bias
-        return part.weight.contiguous().view(torch.uint8).numpy(), floats(scales), zeros.numpy(), floats(bias)
+        scheme, columns = spec.scheme, []
+        bits, group_size = (BITS[scheme.element], scheme.group_size) if scheme else (8 * spec.dtype.itemsize, None)
+        for part in parts:
+            rows = len(part.weight)
+            scales = part.scales.expand(rows, -1) * part.global_scale if scheme else torch.empty(rows, 0)
+            zeros = torch.tensor(8 if bits == 4 else 0) if part.zeros is None else part.zeros
+            bias = torch.zeros(rows) if part.bias is None else part.bias
+            columns.append((part.weight, scales, zeros.short().expand_as(scales), bias.float()))
+        data, scales, zeros, self.bias = (array(torch.cat(column)) for column in zip(*columns, strict=True))
+        self.matrix = Matrix(data.view(np.uint8), scales, zeros, bits, group_size or spec.in_features)
 
     def __call__(self, x: Tensor, out_dtype: torch.dtype) -> Tensor:
-        return tensor_of(_product(floats(x), *self._arrays, self._group_size, self._bias), out_dtype)
+        out = torch.empty(len(x), len(self.bias), dtype=torch.float32)
+        multiply(array(x.float()), self.matrix, self.bias, array(out))
+        return out.to(out_dtype)
 
     def rows(self, ids: Tensor) -> Tensor:
-        out = np.empty((len(ids), self.spec.in_features), np.float32)
-        for index, row in zip(ids.tolist(), out, strict=True):
-            _decode(*(array[index] for array in self._arrays), self._group_size, row)
-        return tensor_of(out, self.spec.dtype)
+        rows = np.array([decode(self.matrix, row, self.spec.in_features) for row in ids.tolist()])
+        return torch.from_numpy(rows).view(len(ids), self.spec.in_features).to(self.spec.dtype)
 
 
 def declines(weight: LinearWeight) -> str | None:
-    if (scheme := weight.scheme) is None:
-        return "Numba has no float16" if weight.dtype == torch.float16 else None
-    if scheme.element not in ("int8", "int4") or scheme.act_order:
-        return "it reads int8 and int4, with the inputs in their own order"
-    return None
+    if weight.scheme and (weight.scheme.element not in BITS or weight.scheme.act_order):
+        return "of quantised weights it takes int8 and int4, without act-order"
+    return declines_dtype(weight.dtype)
 
 
-KERNELS = [LinearKernel("numba_linear", Rows, declines, serves_embeddings=True)]
+KERNELS = [LinearKernel("numba_linear", NumbaLinear, declines, serves_embeddings=True, is_invariant=True)]

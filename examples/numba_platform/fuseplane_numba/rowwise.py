@@ -1,89 +1,91 @@
-"""Kernels for the ops on rows, and a fusion of our own."""
+"""Ops that take each token's row by itself, and a fusion of two of them."""
 
+from collections.abc import Callable
+
+import numba
 import numpy as np
-import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from fuseplane import ops
-from fuseplane.backend import Cell, Fusion, Kernel, Site
-from fuseplane_numba.runtime import floats, jit, tensor_of
+from fuseplane.backend import Cell, Fusion, Kernel
+
+from .runtime import array, declines_dtype, dot, store, widen
 
 
-@jit
-def _rounded(value, to_bfloat16):
-    """To the nearest, and at a tie to the even."""
-    bits = np.float32(value).view(np.uint32)
-    return np.uint32((bits + 0x7FFF + (bits >> 16 & 1)) & 0xFFFF0000 if to_bfloat16 else bits).view(np.float32)
+@numba.njit(cache=True)
+def norm_rows(x: NDArray, y: NDArray | None, weight: NDArray, eps: float, round_first: bool, out: NDArray) -> None:
+    for token, row in enumerate(x):
+        if y is not None:
+            for i, addend in enumerate(y[token]):
+                store(row, i, widen(row[i]) + widen(addend))
+        scale = np.float32(1 / np.sqrt(dot(row, row) / len(row) + eps))
+        for i in range(len(row)):
+            value = widen(row[i]) * scale
+            store(out[token], i, value)
+            store(out[token], i, (widen(out[token, i]) if round_first else value) * widen(weight[i]))
 
 
-@jit
-def _add_norm(x, y, weight, eps, round_first, is_bfloat16):
-    totals, out = np.empty_like(x), np.empty_like(x)
-    for row in range(len(x)):
-        squares = np.float32(0)
-        for i in range(len(weight)):
-            totals[row, i] = _rounded(x[row, i] + y[row, i], is_bfloat16)
-            squares += totals[row, i] * totals[row, i]
-        factor = np.float32(1 / np.sqrt(squares / len(weight) + eps))
-        for i in range(len(weight)):
-            out[row, i] = _rounded(totals[row, i] * factor, is_bfloat16 and round_first) * weight[i]
-    return totals, out
+@numba.njit(cache=True)
+def gate_rows(x: NDArray, out: NDArray) -> None:
+    for token, i in np.ndindex(out.shape):
+        gate, up = widen(x[token, i]), widen(x[token, out.shape[1] + i])
+        store(out[token], i, gate / (1 + np.exp(-gate)) * up)
 
 
-@jit
-def _silu_and_mul(x):
-    gate, up = x[:, : x.shape[1] // 2], x[:, x.shape[1] // 2 :]
-    return gate / (np.float32(1) + np.exp(-gate)) * up
+@numba.njit(cache=True)
+def rotate_rows(x: NDArray, positions: NDArray, cos_sin: NDArray, interleaved: bool) -> None:
+    half = cos_sin.shape[1] // 2
+    for token, head, pair in np.ndindex(len(x), x.shape[1], half):
+        row, angles = x[token, head], cos_sin[positions[token]]
+        i, j = (2 * pair, 2 * pair + 1) if interleaved else (pair, half + pair)
+        a, b, cos, sin = widen(row[i]), widen(row[j]), widen(angles[pair]), widen(angles[half + pair])
+        store(row, i, a * cos - b * sin)
+        store(row, j, b * cos + a * sin)
 
 
-@jit
-def _rotate(heads, positions, cos_sin, interleaved):
-    out, half = heads.copy(), cos_sin.shape[1] // 2
-    for token, head, pair in np.ndindex(len(heads), heads.shape[1], half):
-        cos, sin = cos_sin[positions[token], pair], cos_sin[positions[token], half + pair]
-        a, b = (2 * pair, 2 * pair + 1) if interleaved else (pair, half + pair)
-        out[token, head, a] = heads[token, head, a] * cos - heads[token, head, b] * sin
-        out[token, head, b] = heads[token, head, b] * cos + heads[token, head, a] * sin
+def runs(x: Tensor, weight: Tensor) -> NDArray:
+    return array(x).reshape(-1, len(weight))
+
+
+def rms_norm(x: Tensor, weight: Tensor, eps: float, round_first: bool) -> Tensor:
+    out = x.new_empty(x.shape)
+    norm_rows(runs(x, weight), None, array(weight), eps, round_first, runs(out, weight))
     return out
 
 
+def residual_norm(x: Tensor, y: Tensor, weight: Tensor, eps: float, round_first: bool) -> tuple[Tensor, Tensor]:
+    total, out = x.new_empty(x.shape).copy_(x), x.new_empty(x.shape)
+    norm_rows(runs(total, weight), runs(y, weight), array(weight), eps, round_first, runs(out, weight))
+    return total, out
+
+
 def silu_and_mul(x: Tensor) -> Tensor:
-    return tensor_of(_silu_and_mul(floats(x)), x.dtype)
+    out = x.new_empty(len(x), x.shape[1] // 2)
+    gate_rows(array(x), array(out))
+    return out
 
 
 def rotary_embedding(
     query: Tensor, key: Tensor, positions: Tensor, cos_sin: Tensor, head_size: int, interleaved: bool
-) -> tuple[Tensor, ...]:
-    heads = (floats(x.unflatten(1, (-1, head_size))) for x in (query, key))
-    turned = (_rotate(x, positions.numpy(), cos_sin.numpy(), interleaved) for x in heads)
-    return tuple(tensor_of(x, query.dtype).flatten(1) for x in turned)
+) -> tuple[Tensor, Tensor]:
+    query, key = (x.new_empty(x.shape).copy_(x) for x in (query, key))
+    for x in (query, key):
+        rotate_rows(array(x.unflatten(1, (-1, head_size))), array(positions), array(cos_sin), interleaved)
+    return query, key
 
 
-def add_norm(x: Tensor, y: Tensor, weight: Tensor, eps: float, round_first: bool) -> tuple[Tensor, ...]:
-    runs = (floats(one).reshape(-1, len(weight)) for one in (x, y))
-    results = _add_norm(*runs, floats(weight), eps, round_first, x.dtype == torch.bfloat16)
-    return tuple(tensor_of(one, x.dtype).view(x.shape) for one in results)
-
-
-def rms_norm(x: Tensor, weight: Tensor, eps: float, round_first: bool) -> Tensor:
-    return add_norm(x, torch.zeros_like(x), weight, eps, round_first)[1]
-
-
-def unless_it_rounds(site: Site) -> str | None:
-    return "it does not round to float16" if site.args["x"].dtype == torch.float16 else None
+def kernel(function: Callable[..., object], op: str | None = None) -> Kernel:
+    name, declines = function.__name__, lambda site: declines_dtype(site.outputs[0].dtype)
+    return Kernel(f"numba_{name}", op or name, lambda site, runtime: function, declines, is_invariant=True)
 
 
 @ops.op(shape=lambda x, **_: (x, x), fused=True)
-def residual_norm(x: Tensor, y: Tensor, weight: Tensor, eps: float, round_first: bool) -> tuple[Tensor, Tensor]:
+def add_then_norm(x: Tensor, y: Tensor, weight: Tensor, eps: float, round_first: bool) -> tuple[Tensor, Tensor]:
     total = x + y
     return total, ops.rms_norm(total, weight, eps, round_first)
 
 
-FUSIONS = [Fusion("fuse_residual_norm", before=residual_norm.reference, after=residual_norm)]
-CELLS = [Cell("fuse_residual_norm", kernel="numba_residual_norm", dtypes=("bfloat16", "float32"))]
-KERNELS = [
-    Kernel("numba_residual_norm", "residual_norm", lambda site, runtime: add_norm, unless_it_rounds),
-    Kernel("numba_rms_norm", "rms_norm", lambda site, runtime: rms_norm, unless_it_rounds),
-    Kernel("numba_silu_and_mul", "silu_and_mul", lambda site, runtime: silu_and_mul),
-    Kernel("numba_rotary_embedding", "rotary_embedding", lambda site, runtime: rotary_embedding),
-]
+PASSES = [Fusion("fuse_residual_norm", before=add_then_norm.reference, after=add_then_norm)]
+CELLS = [Cell("fuse_residual_norm", kernel="numba_residual_norm")]
+KERNELS = [*map(kernel, (rms_norm, silu_and_mul, rotary_embedding)), kernel(residual_norm, "add_then_norm")]

@@ -1,37 +1,55 @@
-"""An engine's threads, and the border between PyTorch's tensors and NumPy's arrays."""
+"""An engine's threads, and how Numba reads and writes tensors."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import cast
 
 import numba
 import numpy as np
 import torch
+from numpy.typing import NDArray
+from torch import Tensor
 
 from fuseplane.backend import Runtime
-from fuseplane_numba import NAME, NumbaSettings
-
-# Sums may be reordered, so that they vectorise. Compiled code is kept on disk.
-jit = numba.njit(cache=True, fastmath={"reassoc", "contract"})
-parallel_jit = numba.njit(cache=True, fastmath={"reassoc", "contract"}, parallel=True)
 
 
 class NumbaRuntime(Runtime):
     @contextmanager
     def active(self) -> Iterator[None]:
-        wanted = cast(NumbaSettings, self.device.options[NAME]).num_threads
-        most, before = numba.config.NUMBA_NUM_THREADS, numba.get_num_threads()
-        numba.set_num_threads(min(most, wanted or max(1, most // self.device.placement.local_size)))
+        limit, before = numba.config.NUMBA_NUM_THREADS, numba.get_num_threads()
+        share = max(1, limit // self.device.placement.local_size)
+        numba.set_num_threads(min(self.device.options["numba"].num_threads or share, limit))
         try:
             yield
         finally:
             numba.set_num_threads(before)
 
 
-def floats(tensor: torch.Tensor) -> np.ndarray:
-    """Numba has no 16-bit floats. Rows may be strided, and one layout means one compilation."""
-    return tensor.float().contiguous().numpy()
+def declines_dtype(dtype: torch.dtype) -> str | None:
+    return None if dtype in (torch.float32, torch.bfloat16) else "it takes float32 and bfloat16"
 
 
-def tensor_of(array: np.ndarray, dtype: torch.dtype) -> torch.Tensor:
-    return torch.from_numpy(array).to(dtype)
+def array(tensor: Tensor) -> NDArray:
+    """A view, unless the rows are strided. NumPy has no bfloat16, so its bits travel as uint16."""
+    return (tensor.view(torch.uint16) if tensor.dtype == torch.bfloat16 else tensor).contiguous().numpy()
+
+
+@numba.njit(cache=True)
+def widen(value: np.uint16 | np.float32) -> np.float32:
+    return np.uint32(np.uint32(value) << 16).view(np.float32) if isinstance(value, np.uint16) else np.float32(value)
+
+
+@numba.njit(cache=True)
+def store(row: NDArray, i: int, value: float) -> None:
+    if isinstance(row[i], np.uint16):
+        bits = np.float32(value).view(np.uint32)
+        row[i] = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16  # to the nearest, with ties to even
+    else:
+        row[i] = value
+
+
+@numba.njit(cache=True, fastmath={"reassoc", "contract"})
+def dot(x: NDArray, y: NDArray) -> np.float32:
+    total = np.float32(0)
+    for i in range(len(x)):
+        total += widen(x[i]) * widen(y[i])
+    return total
