@@ -1,6 +1,7 @@
 """The server under a crowd, and then under many requests, a tenth of them bad or abandoned.
 
-The model is shrunk to one small layer of random weights, so that the server is what is exercised.
+/health is first timed on the real model. For the rest it is shrunk to one small layer of random weights, so that
+the server is what is exercised.
 """
 
 import argparse
@@ -121,10 +122,23 @@ async def soak(client: Client, count: int) -> bool:
     return is_well and not outcomes["failed"]
 
 
+async def health_beside_long_work(client: Client) -> None:
+    for name, prompt in (("a prefill of 6,000 tokens", [300] * 6000), ("4 MB of text", "the cat sat " * 340_000)):
+        work, waits = asyncio.create_task(client.send("/v1/completions", {"prompt": prompt, "max_tokens": 1})), [0.0]
+        while not work.done():
+            begin = time.monotonic()
+            await client.send("/health")
+            waits.append(time.monotonic() - begin)
+            await asyncio.sleep(0.05)
+        print(f"during {name}, the slowest of {len(waits) - 1} calls of /health took {max(waits):.3f} s")
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--requests", type=int, default=20_000)
     args = parser.parse_args()
+    with served(SMALL_MODEL) as port:
+        asyncio.run(health_beside_long_work(Client(port)))
     # The cache is small, so that every page of it has been touched before memory is first read.
     flags = f"--load-format dummy --num-gpu-blocks-override 2048 --max-num-queued-reqs {QUEUE}".split()
     with served(SMALL_MODEL, *flags, "--hf-overrides", json.dumps(TINY)) as port:
