@@ -1,4 +1,5 @@
 import gc
+import signal
 
 import pytest
 
@@ -12,6 +13,11 @@ pytest_plugins = ["support.commands", "support.jobs", "support.plugins"]
 
 def pytest_addoption(parser):
     parser.addoption("--full", action="store_true", help="also run the tests that are marked slow")
+
+
+def pytest_configure():
+    # A shell's background job ignores Ctrl-C, and so would its children. Several tests send one.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_unconfigure():

@@ -45,11 +45,8 @@ def test_every_setting_is_a_flag(command, capsys):
     with pytest.raises(SystemExit):
         command("generate", "--help")
     text = capsys.readouterr().out
-    assert [
-        name
-        for name in (*EngineSettings.model_fields, *SamplingParams.model_fields)
-        if f"--{name.replace('_', '-')}" not in text
-    ] == []
+    names = (*EngineSettings.model_fields, *SamplingParams.model_fields)
+    assert [name for name in names if f"--{name.replace('_', '-')}" not in text] == ["output_kind"]  # AsyncLLM's
 
 
 def test_streamed_whole_and_python_results_agree(command, llm, tiny_llama):

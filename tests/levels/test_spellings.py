@@ -127,4 +127,4 @@ def test_mistakes(line, message, read):
 def test_help_shows_a_commands_own_default(name, default, capsys):
     with pytest.raises(SystemExit):
         make_parser().parse_args([name, "--help"])
-    assert f"context's end (at least 1; default {default})" in " ".join(capsys.readouterr().out.split())
+    assert f"context's end (at least 0; default {default})" in " ".join(capsys.readouterr().out.split())

@@ -179,7 +179,7 @@ def test_gemm_comms_with_each_fp8_linear_kernel(tmp_path):
         )
         sites = sites_of(report, "fuse_gemm_comms", tokens=THRESHOLD + 1)
         assert len(sites) == 4 * NUM_LAYERS
-        assert all(site["outcome"] == "fused" or "packed" in site["reason"] for site in sites)
+        assert all(site["outcome"] == "fused" or " keeps " in site["reason"] for site in sites)
         unfused = report_of(model, "cuda_sm100", disabled_kernels=disabled)["kernels"]
         linears = [entry for entry in unfused if entry["op"] in ("linear", "quantized_linear")]
         chosen.append(max(linears, key=lambda entry: entry["sites"])["kernel"])

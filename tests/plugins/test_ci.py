@@ -18,7 +18,7 @@ def test_the_script_and_the_workflow_have_a_job_for_each_backend_and_example():
     backends = distribution("fuseplane").entry_points.select(group="fuseplane.backends").names
     assert backends <= set(JOBS)
     wanted = sorted(["lint", *JOBS, *(folder.name for folder in (ROOT / "examples").iterdir())])
-    refused = subprocess.run([ROOT / "scripts" / "ci", "no_such"], capture_output=True, text=True)
+    refused = subprocess.run([ROOT / "scripts" / "test", "no_such"], capture_output=True, text=True)
     assert refused.returncode == 2
     assert sorted(refused.stderr.partition("choose from")[2].split()) == wanted
     workflow = yaml.safe_load((ROOT / ".github" / "workflows" / "ci.yml").read_text())
