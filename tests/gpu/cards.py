@@ -47,9 +47,9 @@ class Card(Kernels):
         return torch.tensor([value], device=self.device.torch_device) if scheme.has_static_scale else None
 
     def linear_for(self, spec):
-        """Of the kernels that all GPUs share, the one that a plan would choose."""
+        """The kernel that a plan would choose. Without a library, only of those that all GPUs share."""
         found = self._plugins.collect("fuseplane_linear_kernels", self.device)
-        found = [one for one in found if one.name in MODULES]
+        found = [one for one in found if self.device.libraries or one.name in MODULES]
         found = [one for one in found if one.serves_experts or not spec.num_experts]
         found = [one for one in found if one.serves_embeddings or spec.role != "embedding"]
         return max((one for one in found if not one.declines(spec)), key=lambda one: one.priority, default=None)

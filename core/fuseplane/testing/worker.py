@@ -17,7 +17,7 @@ from typing import NoReturn
 
 from fuseplane.backend import Communicator
 from fuseplane.distributed.group import LOOPBACK, TorchGroup
-from fuseplane.errors import brief
+from fuseplane.errors import EngineDeadError, brief
 from fuseplane.testing.outcome import Check, Failed, Result, Skipped, Unreached
 from fuseplane.testing.ranks import NeedsTwoRanks
 from fuseplane.testing.subject import Subject, pair_placement
@@ -40,7 +40,9 @@ def run_check(check: Check, last_input: Callable[[], str] = str) -> Result:
         result = Result(check.name, "failed", f"{error}{_place(error.__cause__)}")
     except Exception as error:
         where = f"\n{smallest(last_input())}" if last_input() else ""
-        result = Result(check.name, "failed", f"it raised {type(error).__name__}: {brief(error)}{where}{_place(error)}")
+        # A rank's traceback ends with the cause.
+        cause = f"{brief(error)} {str(error).splitlines()[-1]}" if isinstance(error, EngineDeadError) else brief(error)
+        result = Result(check.name, "failed", f"it raised {type(error).__name__}: {cause}{where}{_place(error)}")
     return replace(result, seconds=round(time.monotonic() - begin, 2))
 
 

@@ -30,6 +30,7 @@ def _scaled_mm(
     bias: Tensor | None = None,
     scale_result: None = None,
     out_dtype: torch.dtype | None = None,
+    use_fast_accum: bool = False,
 ) -> Tensor:
     product = a.float() @ b.float() * scale_a * scale_b
     return (product if bias is None else product + bias).to(out_dtype or a.dtype)
