@@ -32,9 +32,10 @@ class Worker {
       int owner = (index + turn) % count;
       long first = share_start(num_tasks, owner), size = share_start(num_tasks, owner + 1) - first;
       std::atomic<long>& taken = team_.cursors[owner].taken[phase_ & 1];
-      while (taken.load(std::memory_order_relaxed) < size) {
-        long task = taken.fetch_add(1, std::memory_order_relaxed);
-        if (task < size) body(first + task);
+      for (long left; (left = size - taken.load(std::memory_order_relaxed)) > 0;) {
+        // An atomic step waits for every load in flight, so tasks are taken in runs, which shorten towards the end.
+        const long run = left / (2 * count) + 1, start = taken.fetch_add(run, std::memory_order_relaxed);
+        for (long task = start; task < start + run && task < size; task++) body(first + task);
       }
     }
   }
