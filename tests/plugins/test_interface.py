@@ -69,4 +69,5 @@ def test_the_examples_use_only_what_is_public():
                 assert not any(one.name.startswith("fuseplane.") for one in node.names), file
             elif isinstance(node, ast.ImportFrom) and node.module.partition(".")[0] == "fuseplane":
                 assert node.module in MODULES, file
-                assert {one.name for one in node.names} <= {"ops", *import_module(node.module).__all__}, file
+                names = {one.name for one in node.names if f"{node.module}.{one.name}" not in MODULES}
+                assert names <= set(import_module(node.module).__all__), file
