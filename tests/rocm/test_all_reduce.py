@@ -66,7 +66,8 @@ def run_rank(rank, address, listener):
 
 
 @pytest.mark.slow
-def test_fused_and_declined_calls_on_rocm(checked):
+def test_fused_and_declined_calls_on_rocm(checked, monkeypatch, pytestconfig):
+    monkeypatch.syspath_prepend(pytestconfig.rootpath)  # the ranks import this module by its name from there
     context = multiprocessing.get_context("spawn")
     with closing(socket.create_server((LOOPBACK, 0))) as listener:
         address = listener.getsockname()
