@@ -79,7 +79,9 @@ def test_a_rank_that_dies_while_idle_fails_the_health_check(make_llm, forked_wor
     os.kill(pids_of(llm)[1], signal.SIGKILL)
     assert_gone(pids_of(llm)[1:])
     with pytest.raises(EngineDeadError, match="rank 1"):
-        llm.engine.check_health()
+        for _ in range(600):  # its exit can be reported a moment after it is gone
+            llm.engine.check_health()
+            threading.Event().wait(0.05)
 
 
 @pytest.mark.parametrize(
