@@ -53,20 +53,21 @@ def graphs_of(llm):
 
 
 # Piecewise: a graph, attention, a graph, and the logits. Whole: a graph, and in a mixed step the logits.
-WHOLE, PIECEWISE = dict.fromkeys((1, 2, 4), 1), dict.fromkeys((2, 4, 8, 10), 4)
+WHOLE, PIECEWISE = dict.fromkeys((1, 2, 4), 1), dict.fromkeys((8, 10), 4)
+ONLY_PIECEWISE = dict.fromkeys((1, 2, 4, 8, 10), 4)
 
 
 @pytest.mark.parametrize(
     ("config", "support", "expected"),
     [
         ({"cudagraph_mode": "FULL_AND_PIECEWISE"}, "always", [WHOLE, PIECEWISE]),
-        ({"cudagraph_mode": "PIECEWISE"}, "always", [{}, PIECEWISE | {1: 4}]),
+        ({"cudagraph_mode": "PIECEWISE"}, "always", [{}, ONLY_PIECEWISE]),
         ({"cudagraph_mode": "FULL"}, "always", [WHOLE, dict.fromkeys(PIECEWISE, 2)]),
         ({"cudagraph_mode": "FULL"}, "decode", [WHOLE, PIECEWISE]),
         ({"cudagraph_mode": "FULL_DECODE_ONLY"}, "always", [WHOLE, {}]),
         ({"cudagraph_mode": "NONE"}, "always", [{}, {}]),
         ({"splitting_ops": []}, "always", [WHOLE, dict.fromkeys(PIECEWISE, 2)]),
-        ({"splitting_ops": []}, "never", [{}, PIECEWISE | {1: 4}]),
+        ({"splitting_ops": []}, "never", [{}, ONLY_PIECEWISE]),
         ({"splitting_ops": ["embedding", "rotary_embedding", "add"]}, "always", [WHOLE, dict.fromkeys(PIECEWISE, 7)]),
     ],
 )
@@ -75,6 +76,16 @@ def test_every_mode_replays_to_the_right_answer(make_llm, model, monkeypatch, co
     llm = make_llm(model, emulate="kernels", compilation_config=config, **SETTINGS)
     assert is_right(llm, make_llm, model)
     assert graphs_of(llm) == expected
+
+
+def test_a_size_is_recorded_once_when_first_needed(make_llm, model):
+    llm = make_llm(model, emulate="kernels", **SETTINGS)
+    assert graphs_of(llm) == [{4: 1}, {10: 4}]
+    first = run(llm)
+    recorded = dict(llm.engine.runner.runtime.graphs.recorded)
+    assert graphs_of(llm) == [WHOLE, PIECEWISE]
+    assert run(llm)[0] == first[0]
+    assert llm.engine.runner.runtime.graphs.recorded == recorded
 
 
 def test_steps_are_padded_within_their_token_range(make_llm, model):
@@ -172,9 +183,8 @@ def test_a_librarys_contexts_and_releases(make_llm, model, monkeypatch, tunes):
     def make(runtime, *args, original=EmulatedRuntime.__init__):
         original(runtime, *args)
         runtime.while_tuning["library"] = lambda: noted("tuning", runtime)
-        runtime.while_recording["library"] = lambda: noted("recording", runtime)
         runtime.on_close(lambda: events.append(("closed", len(runtime.graphs.recorded))))
 
     monkeypatch.setattr(EmulatedRuntime, "__init__", make)
     make_llm(model, emulate="kernels", kernel_config={"enable_flashinfer_autotune": tunes}, **SETTINGS).close()
-    assert events == [("tuning", 0)] * 2 * tunes + [("recording", 0), ("recording", 7), ("closed", 0)]
+    assert events == [("tuning", 0)] * 2 * tunes + [("closed", 0)]

@@ -88,7 +88,7 @@ def test_no_host_tensor_strays_into_a_step(card, start, family, scheme, changes)
         outputs = generate(llm, 3, 11, temperature=0.8, top_k=5, repetition_penalty=1.2)
     assert [len(one.outputs[0].token_ids) for one in outputs] == [2, 2]
     assert card.copies and all(card.copies)
-    assert len(card.graphs) == num_graphs > 0
+    assert len(card.graphs) > num_graphs > 0
     assert len({graph.capture_begin.call_args.args[1] for graph in card.graphs}) == 1  # the pool
 
 

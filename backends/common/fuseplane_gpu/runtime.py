@@ -31,9 +31,8 @@ class GpuRuntime(Runtime):
 
     def __init__(self, device: Device) -> None:
         super().__init__(device)
-        # Kernels add these as they load, each under a key of its own.
-        self.while_tuning: dict[Hashable, Context] = {}  # around the warm-up, if the settings ask for tuning
-        self.while_recording: dict[Hashable, Context] = {}  # around the recording of graphs
+        # Around the warm-up, if the settings ask for tuning. Kernels add these as they load, each under its own key.
+        self.while_tuning: dict[Hashable, Context] = {}
         self.graphs = Graphs()
         self._shared: dict[Hashable, object] = {}
         self._closing = ExitStack()
@@ -78,8 +77,7 @@ class GpuRuntime(Runtime):
         if any(call.site.attention_backend == "reference" for call in program.calls):
             self.shared("warned", lambda: logger.warning("no step is recorded, for the reference cache reads the host"))
             return program.run_eagerly
-        with self.recorder.preparing(), _within(self.while_recording.values()):
-            return self.graphs.record(program, self.recorder, self.max_recorded_tokens)
+        return self.graphs.record(program, self.recorder, self.max_recorded_tokens)
 
     def padding(self, step: Step) -> Padding:
         """For `KVCache.plan`."""
@@ -102,8 +100,8 @@ class GpuRuntime(Runtime):
         with self.active(), self._closing:
             self.fence()()
             self.graphs.recorded.clear()  # before the workspaces that they point to
-        for held in (self._shared, self.while_tuning, self.while_recording):
-            held.clear()
+        self._shared.clear()
+        self.while_tuning.clear()
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""One engine's graphs. All are recorded at the start, so no request waits for one."""
+"""One engine's graphs. The largest of each kind is recorded at the start, and any other when a step first needs it."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -33,25 +33,31 @@ class Graphs:
 
     def record(self, program: Program, recorder: Recorder, most_tokens: int) -> Replay:
         counts = token_range(program, program.cache.spec)
-        for padding in recorded_paddings(program, counts, most_tokens, program.cache.capture_support):
-            with self._rehearsing(program, padding, padding.is_decode):
-                program.run_eagerly()  # what kernels set up on their first call cannot be recorded
-                self.recorded[padding] = Pieces(program, padding, recorder)
-        for padding in sorted(self.recorded, key=lambda one: (one.is_decode, -one.num_tokens)):
-            for count in range(counts.start, padding.num_tokens + 1) if padding.num_tokens in counts else ():
+        paddings = recorded_paddings(program, counts, most_tokens, program.cache.capture_support)
+        for padding in sorted(paddings, key=lambda one: (one.is_decode, -one.num_tokens)):
+            for count in range(counts.start, padding.num_tokens + 1):
                 self._choices[count, True] = padding
                 if not padding.is_decode:
                     self._choices[count, False] = padding
-        return partial(self._replay, program)
+        # These give the pool its full size, and a kernel that cannot be recorded fails before any request.
+        for is_decode in dict.fromkeys(one.is_decode for one in paddings):
+            largest = next(one for one in paddings if one.is_decode == is_decode)
+            with recorder.preparing(), self._rehearsing(program, largest, is_decode):
+                self.recorded[largest] = Pieces(program, largest, recorder)
+        return partial(self._replay, program, recorder)
 
-    def _replay(self, program: Program) -> tuple[Tensor, ...]:
-        padding = self.padding(program.step)
-        if (pieces := self.recorded.get(padding)) is None:
+    def _replay(self, program: Program, recorder: Recorder) -> tuple[Tensor, ...]:
+        step = program.step
+        if (padding := self._choices.get((step.num_tokens, step.num_tokens == step.num_seqs))) is None:
             return program.run_eagerly()
-        pad(program.step, padding)
+        pad(step, padding)
         if program.group:
             program.group.num_tokens = padding.num_tokens
-        return pieces()
+        if padding not in self.recorded:
+            # On the step itself: planning a dummy one may write to block 0, which by now is some request's.
+            with recorder.preparing():
+                self.recorded[padding] = Pieces(program, padding, recorder)
+        return self.recorded[padding]()
 
     @contextmanager
     def _rehearsing(self, program: Program, padding: Padding, is_decode: bool) -> Iterator[None]:

@@ -27,7 +27,7 @@ class _Between:
 
 
 class Pieces:
-    """Making one records it. The step must be staged and planned, then and at each call."""
+    """Making one runs the step, and records it. The step must be staged and planned, then and at each call."""
 
     def __init__(self, program: Program, padding: Padding, recorder: Recorder) -> None:
         self._program = program
@@ -35,6 +35,7 @@ class Pieces:
         self._recorder = recorder
         self.stages: list[Work | _Between] = []
 
+        _run(program.calls, self._inputs(program.inputs))  # what kernels set up on a first call cannot be recorded
         live = self._inputs(program.inputs)
         for is_left_out, marked in groupby(_marked(program, padding), lambda pair: pair[0]):
             calls = [call for _, call in marked]
