@@ -163,9 +163,9 @@ class Attender {
     Vec top = splat(-INFINITY), total = {};
     for (int k = 0; k < padded; k += kLanes) top = vmax(top, load<Vec>(scores + k));
     const float peak = std::max(low, 0) < high ? lane_max(top) * scale : 0;
-    constexpr int kDegree = std::is_same_v<F, BFloat16> ? 4 : 6;
+    constexpr bool kRough = std::is_same_v<F, BFloat16>;
     for (int k = 0; k < padded; k += kLanes) {
-      const Vec weight = exp2<kDegree>(multiply_add(load<Vec>(scores + k), splat(scale), splat(-peak)));
+      const Vec weight = exp2<kRough>(multiply_add(load<Vec>(scores + k), splat(scale), splat(-peak)));
       total += weight;
       F::Operand::write(weights_ + operand_index(rows, r, k), weight);
     }

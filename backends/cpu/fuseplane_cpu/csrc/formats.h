@@ -35,7 +35,7 @@ struct BFloat16 {
   static constexpr int kPack = 2;
   static INLINE Vec read(const Stored* from) { return from_bfloat16(load<Halves>(from)); }
   static INLINE void write(Stored* to, Vec v) { store(to, to_bfloat16(v)); }
-  static INLINE Vec round(Vec v) { return from_bfloat16(to_bfloat16(v)); }
+  static INLINE Vec round(Vec v) { return round_to_bfloat16(v); }
 };
 
 template <class F>

@@ -100,10 +100,7 @@ __attribute__((noinline)) void integer_tile_of(
     for (long run = 0, left = runs_per_group; run < num_runs; run++, rows += kRows) {
       UNROLL for (int v = 0; v < 2; v++) {
         if ((first + v) % kPerPanel == 0) {
-          const char*& next = ahead.next[(first + v) / kPerPanel];
-          const long bytes = kRunBytes / kStepBytes * ahead.bytes_per_step;
-          for (long byte = 0; byte < bytes; byte += kStepBytes) __builtin_prefetch(next + byte, 0, 2);
-          next += bytes;
+          ahead.steps((first + v) / kPerPanel, kRunBytes / kStepBytes, kRows <= 4);
           __builtin_prefetch(w.scales + (places[v] + 32 * kPanel) * w.scale_bytes(), 0, 2);
         }
       }

@@ -126,6 +126,19 @@ void finish_tile(const LinearArguments& a, long expert, long first_row, int rows
   }
 }
 
+// A tile's results lie in as many cache lines as it has rows, and another thread may have touched them last.
+template <class F>
+INLINE void fetch_results(const LinearArguments& a, long first_row, int rows, long pair) {
+  if (a.float32_out || a.num_heads) return;
+  for (int twin = 0; twin < (a.gate ? 1 : 2); twin++) {
+    const long column = (pair + twin * a.weight.num_pairs()) * kPanel;
+    for (long row = first_row; row < first_row + rows; row++) {
+      __builtin_prefetch(a.out.row<F>(row) + column, 1, 2);
+      if (a.residual.data) __builtin_prefetch(a.residual.row<F>(row) + column, 0, 2);
+    }
+  }
+}
+
 template <class F, class Product>
 void run_linear(const LinearArguments& a, Product product, Worker& worker) {
   constexpr int kRows = Product::kRows;
@@ -169,8 +182,9 @@ void run_linear(const LinearArguments& a, Product product, Worker& worker) {
       // Several tiles share the work of fetching the next pair, so that memory is busy all through the arithmetic.
       const long lead = count == 1 ? kLeadBytes : panel_bytes + share * t;
       const Lookahead ahead{{a.weight.data + panels[0] * panel_bytes + lead, a.weight.data + panels[1] * panel_bytes + lead},
-                            share_per_step};
+                            share_per_step, count == 1};
       alignas(64) float sums[kRows * 2 * kPanel];
+      if (count > 1) fetch_results<F>(a, block.first_row + starts[t], starts[t + 1] - starts[t], pair);
       product.multiply(starts[t + 1] - starts[t], operands + starts[t] * row_bytes, panels, ahead, sums);
       finish_tile<F>(a, block.expert, block.first_row + starts[t], starts[t + 1] - starts[t], pair, sums);
     }

@@ -8,6 +8,18 @@
 
 namespace {
 
+// After about 20 microseconds of spinning, whoever is awaited may have lost its core and want this one. After some
+// tens of milliseconds, it is not coming soon.
+constexpr long kSpins = 1000, kYields = 100000;
+
+int current_processor() {
+#if defined(__linux__)
+  return sched_getcpu();
+#else
+  return -1;
+#endif
+}
+
 struct Instruction {
   void (*kernel)(const void* arguments, Worker& worker);
   const void* arguments;
@@ -40,9 +52,6 @@ void work(void* data) {
 }  // namespace
 
 void wait_a_little(long spins) {
-  // After about 20 microseconds, whoever is awaited may have lost its core and want this one. After some tens of
-  // milliseconds, it is not coming soon.
-  constexpr long kSpins = 1000, kYields = 100000;
   if (spins >= kYields) return (void)usleep(100);
   if (spins >= kSpins) return (void)sched_yield();
 #if defined(__x86_64__)
@@ -50,15 +59,25 @@ void wait_a_little(long spins) {
 #endif
 }
 
+bool Worker::shares_processor() const {
+  const int own = team_.cursors[index].processor.load(std::memory_order_relaxed);
+  for (int other = 0; own >= 0 && other < count; other++)
+    if (other != index && team_.cursors[other].processor.load(std::memory_order_relaxed) == own) return true;
+  return false;
+}
+
 void Worker::barrier() {
   int next = ++phase_;
+  std::atomic<int>& seen = team_.cursors[index].processor;
+  if (const int own = current_processor(); own != seen.load(std::memory_order_relaxed)) seen.store(own, std::memory_order_relaxed);
   team_.cursors[index].taken[next & 1].store(0, std::memory_order_relaxed);
   if (team_.arrived.fetch_add(1, std::memory_order_acq_rel) == count - 1) {
     team_.arrived.store(0, std::memory_order_relaxed);
     team_.phase.store(next, std::memory_order_release);
     return;
   }
-  for (long spins = 0; team_.phase.load(std::memory_order_acquire) != next; spins++) wait_a_little(spins);
+  // A thread that waits for this very processor cannot arrive while this one spins.
+  for (long spins = shares_processor() ? kSpins : 0; team_.phase.load(std::memory_order_acquire) != next; spins++) wait_a_little(spins);
 }
 
 char* Worker::scratch(size_t bytes) {

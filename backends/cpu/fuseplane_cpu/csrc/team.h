@@ -9,6 +9,7 @@
 
 struct alignas(128) Cursor {
   std::atomic<long> taken[2];  // by the parity of the phase, so that one can be reset while the other is in use
+  alignas(64) std::atomic<int> processor{-1};  // where its thread was last seen
 };
 
 struct Team {
@@ -50,6 +51,8 @@ class Worker {
   const int index, count;
 
  private:
+  bool shares_processor() const;
+
   Team& team_;
   int phase_ = 0;
 };

@@ -30,6 +30,22 @@ INLINE long part_start(long total, long parts, long part) { return total * part 
 struct Lookahead {
   const char* next[2];
   long bytes_per_step;
+  bool is_stream = false;  // the memory beyond is wanted too
+
+  // `is_hungry`: the tile has so few rows that it waits for memory.
+  INLINE void steps(int which, int count, bool is_hungry) {
+    const char* from = next[which];
+    next[which] += count * bytes_per_step;
+    __builtin_prefetch(from, 0, 2);
+    for (long byte = 64; count > 1 && byte < count * bytes_per_step; byte += 64) __builtin_prefetch(from + byte, 0, 2);
+    if (!is_hungry || !is_stream) return;
+    // The processor's own prefetcher keeps more lines in flight than these requests can, but it stops at the end of
+    // each 4 KiB page. Asking slowly for the first quarter of the next page starts it there early.
+    for (int step = 0; step < count; step += 4) {
+      const uintptr_t later = reinterpret_cast<uintptr_t>(from) + step * 64 + 4096;
+      __builtin_prefetch(reinterpret_cast<const char*>((later & ~uintptr_t{4095}) + (later & 4095) / 4), 0, 2);
+    }
+  }
 };
 
 const Bits kUpperHalves = Bits{} + 0xffff0000;
@@ -82,10 +98,7 @@ __attribute__((noinline)) void tile_of(
         UNROLL for (int v = 0; v < kVectors; v++) {
           int which = (first + v) / kPerPanel, column = (first + v) % kPerPanel * kLanes;
           w[v] = from[which] + column * F::kPack;
-          if (column == 0) {
-            __builtin_prefetch(ahead.next[which], 0, 2);
-            ahead.next[which] += ahead.bytes_per_step;
-          }
+          if (column == 0) ahead.steps(which, 1, kRows <= 2 * kTileRows / 3);
         }
         accumulate<F>(sums, values, w);
         from[0] += kPanel * F::kPack;

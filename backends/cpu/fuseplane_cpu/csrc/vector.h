@@ -202,28 +202,37 @@ INLINE Vec from_bfloat16(Halves h) { return (Vec)(widen(h) << 16); }
 #if defined(ISA_AVX512_BF16)
 
 INLINE Halves to_bfloat16(Vec v) { return (Halves)_mm512_cvtneps_pbh(v); }
+INLINE Vec round_to_bfloat16(Vec v) { return from_bfloat16(to_bfloat16(v)); }
 // Each lane of `a` and `b` holds two bfloat16 values.
 INLINE Vec dot_pairs(Bits a, Bits b, Vec sum) { return _mm512_dpbf16_ps(sum, (__m512bh)a, (__m512bh)b); }
 
 #else
 
-INLINE Halves to_bfloat16(Vec v) {
-  Bits bits = (Bits)v, nearest_even = bits + 0x7fff + (bits >> 16 & 1);
-  return __builtin_convertvector((v == v ? nearest_even : bits | 0x400000) >> 16, Halves);
+// The upper half of each lane is the nearest bfloat16, or at a tie the even one.
+INLINE Bits bfloat16_on_top(Vec v) {
+  const Bits bits = (Bits)v;
+  return v == v ? bits + 0x7fff + (bits >> 16 & 1) : bits | 0x400000;
 }
+INLINE Halves to_bfloat16(Vec v) { return __builtin_convertvector(bfloat16_on_top(v) >> 16, Halves); }
+INLINE Vec round_to_bfloat16(Vec v) { return (Vec)(bfloat16_on_top(v) & 0xffff0000); }
 
 #endif
 
 constexpr float kLog2E = 1.44269504f;
 
-// 2 to the x, for x below 127. Results under 2^-126 are 0. Degree 6 gives float32's precision, and degree 4 gives 6e-5.
-template <int kDegree = 6>
+// 2 to the x, for x below 127. Results under 2^-125 are 0. The rough form is right to 1e-4, and the other to 2e-7.
+template <bool kRough = false>
 INLINE Vec exp2(Vec x) {
-  constexpr float kTaylor[] = {1.f, 6.9314718e-1f, 2.4022651e-1f, 5.5504109e-2f, 9.6181291e-3f, 1.3333558e-3f, 1.540353e-4f};
-  // At this size a float32's last place is 1, so the sum holds the nearest integer in its low bits.
-  Vec shifted = x + 0x1.8p23f, fraction = x - (shifted - 0x1.8p23f), power = splat(kTaylor[kDegree]);
-  UNROLL for (int term = kDegree - 1; term >= 0; term--) power = multiply_add(power, fraction, splat(kTaylor[term]));
-  return x < -125.f ? Vec{} : power * (Vec)(((Bits)shifted + 127) << 23);
+  // Each has the least relative error from -1/2 to 1/2, among the polynomials that give 1 at 0.
+  constexpr float kCubic[] = {1.f, 6.9328296e-1f, 2.4221117e-1f, 5.5008847e-2f};
+  constexpr float kQuintic[] = {1.f, 6.9314698e-1f, 2.4022242e-1f, 5.5507338e-2f, 9.6715166e-3f, 1.3264737e-3f};
+  constexpr int kDegree = kRough ? 3 : 5;
+  const float* terms = kRough ? kCubic : kQuintic;
+  // At this size a float32's last place is 1, so the sum's low bits hold the nearest integer, with an exponent's bias.
+  constexpr float kShift = 0x1.8p23f + 127;
+  Vec shifted = x + kShift, fraction = x - (shifted - kShift), power = splat(terms[kDegree]);
+  UNROLL for (int term = kDegree - 1; term >= 0; term--) power = multiply_add(power, fraction, splat(terms[term]));
+  return x < -125.f ? Vec{} : power * (Vec)((Bits)shifted << 23);
 }
 
 // The natural logarithm of a positive, normal x.
