@@ -20,7 +20,11 @@ class CpuSettings(Settings):
         "auto", description="the kernels' instruction set; auto is the fastest that this processor runs"
     )
     num_threads: int | None = Field(
-        None, ge=1, le=1024, description="by default one for each core that affinity, cgroups and OMP_NUM_THREADS allow"
+        None,
+        ge=1,
+        le=1024,
+        description="by default one for each core that affinity, cgroups and OMP_NUM_THREADS allow, "
+        "and fewer while other processes use those cores",
     )
 
 
@@ -41,6 +45,10 @@ def num_threads(options: Mapping[str, Settings], placement: Placement | None = N
     own = limits.cores_of_rank(where.local_rank, where.local_size)
     allowed = max(1, len(own) * limits.threads() // len(limits.cores()))  # its cores, scaled down to any quota
     return cast(CpuSettings, options[NAME]).num_threads or min(allowed, (asked.isdecimal() and int(asked)) or allowed)
+
+
+def is_count_given(options: Mapping[str, Settings]) -> bool:
+    return cast(CpuSettings, options[NAME]).num_threads is not None
 
 
 def _choose_isa(wanted: str) -> tuple[str, tuple[str, ...]]:

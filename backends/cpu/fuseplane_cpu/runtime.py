@@ -3,6 +3,7 @@
 import ctypes
 import logging
 import os
+import time
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from functools import cached_property
@@ -11,11 +12,12 @@ from typing import Any
 import torch
 
 from fuseplane.backend import Device, Runtime
+from fuseplane_cpu.governor import ThreadGovernor
 from fuseplane_cpu.instruction import Instruction
 from fuseplane_cpu.library import open_library
 from fuseplane_cpu.limits import Limits
 from fuseplane_cpu.memory import Arena
-from fuseplane_cpu.probe import num_threads
+from fuseplane_cpu.probe import is_count_given, num_threads
 
 _OPENMP = ("GOMP_parallel", "omp_get_thread_num", "omp_get_num_threads")  # as `Threads` in team.cpp
 
@@ -24,6 +26,8 @@ class CpuRuntime(Runtime):
     def __init__(self, device: Device) -> None:
         super().__init__(device)
         self.num_threads = num_threads(device.options, device.placement)
+        is_free = self.num_threads > 1 and not is_count_given(device.options)
+        self.governor = ThreadGovernor(self.num_threads) if is_free else None
         self.exchange: tuple[Any, ...] | None = None  # the ranks' shared memory, once a collective has needed it
         rank, num_ranks = device.placement.local_rank, device.placement.local_size
         own = Limits().cores_of_rank(rank, num_ranks) if num_ranks > 1 and hasattr(os, "sched_setaffinity") else []
@@ -56,7 +60,7 @@ class CpuRuntime(Runtime):
 
     def link(self, instructions: Sequence[Instruction]) -> Callable[[], None]:
         """A function that runs the instructions in one parallel region, without the GIL."""
-        library, threads = self.library, self._threads
+        library, threads, governor = self.library, self._threads, self.governor
         kept = tuple(instructions)
         words = [
             word for one in kept for word in (_address(getattr(library, one.kernel)), ctypes.addressof(one.arguments))
@@ -66,7 +70,16 @@ class CpuRuntime(Runtime):
         def run() -> None:
             library.run(table, ctypes.c_int64(len(kept)), threads)
 
-        return run
+        if not governor or not threads[0]:
+            return run
+
+        def run_governed() -> None:
+            threads[-1] = governor.count
+            begin, cpu_begin = time.perf_counter(), time.process_time()
+            run()
+            governor.observe(time.perf_counter() - begin, time.process_time() - cpu_begin)
+
+        return run_governed
 
     def run(self, *instructions: Instruction) -> None:
         self.link(instructions)()
