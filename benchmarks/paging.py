@@ -10,7 +10,7 @@ from typing import Any
 from fuseplane import LLM, SamplingParams
 
 BLOCK_SIZES = (8, 16, 32, 64)
-BUDGET_TOKENS, MAX_LEN = 8192, 1024
+BUDGETS, MAX_LEN = (8192, 32768), 1024  # in tokens; the plot shows the last
 
 
 def ids(rng: random.Random, llm: LLM, count: int) -> list[int]:
@@ -21,12 +21,15 @@ def greedy(count: int) -> SamplingParams:
     return SamplingParams(temperature=0, max_tokens=count, ignore_eos=True)
 
 
-def packing(model: str, block_size: int) -> dict[str, float]:
+def packing(model: str, budget: int, block_size: int) -> dict[str, float]:
     """Averages over the steps in which requests are waiting for room, so that the cache is what limits them."""
-    settings = {"block_size": block_size, "num_gpu_blocks_override": BUDGET_TOKENS // block_size}
+    settings: dict[str, Any] = {"block_size": block_size, "num_gpu_blocks_override": budget // block_size}
+    # Only lengths decide what fits, so one small layer will do.
+    settings |= {"load_format": "dummy", "skip_tokenizer_init": True, "disable_log_stats": True}
+    settings["hf_overrides"] = {"num_hidden_layers": 1, "intermediate_size": 64, "vocab_size": 1024}
     with LLM(model, max_model_len=MAX_LEN, enable_prefix_caching=False, **settings) as llm:
         engine, rng, lengths = llm.engine, random.Random(0), random.Random(1)
-        for _ in range(64):
+        for _ in range(budget // 64):
             prompt = ids(rng, llm, min(768, 16 + int(lengths.expovariate(1 / 250))))
             engine.add(engine.intake.make_request({"prompt_token_ids": prompt}, greedy(lengths.randint(16, 256))))
         samples = []
@@ -36,9 +39,7 @@ def packing(model: str, block_size: int) -> dict[str, float]:
             if all(one.num_computed_tokens == len(one.token_ids) - 1 for one in running):
                 tokens = sum(one.num_computed_tokens for one in running)
                 held_slots = engine.scheduler.blocks.pool.num_held * block_size
-                samples.append(
-                    (len(running), tokens / BUDGET_TOKENS, tokens / held_slots, tokens / len(running) / MAX_LEN)
-                )
+                samples.append((len(running), tokens / budget, tokens / held_slots, tokens / len(running) / MAX_LEN))
     names = ("requests", "share", "share_of_held", "share_if_reserved")
     return dict(zip(names, map(statistics.mean, zip(*samples, strict=True)), strict=True))
 
@@ -110,7 +111,7 @@ def draw(path: Path, packed: dict[int, dict[str, float]], seconds: dict[bool, li
     labels, colours = ["full length", *map(str, packed)], ["silver", *["tab:blue"] * len(packed)]
     reserved_share = statistics.mean(one["share_if_reserved"] for one in packed.values())
     for axes, title, values in (
-        (held, "Requests held at once", [BUDGET_TOKENS // MAX_LEN, *(one["requests"] for one in packed.values())]),
+        (held, "Requests held at once", [BUDGETS[-1] // MAX_LEN, *(one["requests"] for one in packed.values())]),
         (
             share,
             "Cache holding real tokens, %",
@@ -136,14 +137,15 @@ def main() -> None:
     parser.add_argument("--plot", type=Path, default=Path("paging.png"))
     args = parser.parse_args()
 
-    packed = {size: packing(args.model, size) for size in BLOCK_SIZES}
-    print(f"{BUDGET_TOKENS} tokens of cache; reserving {MAX_LEN} for each holds {BUDGET_TOKENS // MAX_LEN} requests")
-    for size, one in packed.items():
-        print(
-            f"blocks of {size:2}: {one['requests']:.1f} requests; real tokens fill {one['share']:.1%} of the cache and "
-            f"{one['share_of_held']:.1%} of the held blocks, against {one['share_if_reserved']:.1%} if reserved"
-        )
-    budget = {"num_gpu_blocks_override": BUDGET_TOKENS // 16, "block_size": 16, "disable_log_stats": True}
+    for tokens in BUDGETS:
+        packed = {size: packing(args.model, tokens, size) for size in BLOCK_SIZES}
+        print(f"{tokens} tokens of cache; reserving {MAX_LEN} for each holds {tokens // MAX_LEN} requests")
+        for size, one in packed.items():
+            print(
+                f"blocks of {size:2}: {one['requests']:.1f} requests; real tokens fill {one['share']:.1%} of the cache "
+                f"and {one['share_of_held']:.1%} of the held blocks, against {one['share_if_reserved']:.1%} if reserved"
+            )
+    budget = {"num_gpu_blocks_override": BUDGETS[0] // 16, "block_size": 16, "disable_log_stats": True}
     llms = {caching: LLM(args.model, enable_prefix_caching=caching, **budget) for caching in (False, True)}
     seconds = chats(llms)
     without, with_it = (statistics.mean(seconds[caching]) for caching in (False, True))

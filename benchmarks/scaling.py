@@ -94,17 +94,20 @@ def growth(model: str) -> None:
         )
     tiny = {"hf_overrides": {"num_hidden_layers": 1, "vocab_size": 9600}, "load_format": "dummy"}
     with LLM(model, skip_tokenizer_init=True, **tiny, **QUIET) as llm:  # so that the scheduler is what is timed
-        few, many = (statistics.median(generate(llm, count, 2, 2) for _ in range(3)) for count in (2000, 20000))
+        # Means, for a full garbage collection falls on only some of the short runs.
+        few, many = (
+            statistics.mean(generate(llm, count, 2, 2) for _ in range(40000 // count)) for count in (2000, 20000)
+        )
         print(f"ten times the queue, on a one-layer model: {many / few:.1f} times the time")
 
 
 def neighbours(model: str) -> None:
     cores = os.sched_getaffinity(0)
+
+    def decode() -> float:
+        return statistics.median(generate(llm, 1, 4, 64) for _ in range(3))
+
     with LLM(model, **QUIET) as llm:
-
-        def decode() -> float:
-            return statistics.median(generate(llm, 1, 4, 48) for _ in range(3))
-
         alone = decode()
         with ExitStack() as stack:
             for count in range(1, len(cores) + 1):
@@ -118,6 +121,8 @@ def neighbours(model: str) -> None:
                 os.sched_setaffinity(thread, allowed)
             if len(allowed) < len(cores):
                 print(f"{len(cores)} threads on one core: {alone / decode():.0%} of the speed")
+    with LLM(model, additional_config={"cpu": {"num_threads": 2 * len(cores)}}, **QUIET) as llm:
+        print(f"{2 * len(cores)} threads on {len(cores)} cores: {alone / decode():.0%} of the speed")
 
 
 def start(model: str) -> None:
