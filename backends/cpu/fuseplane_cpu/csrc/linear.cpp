@@ -97,6 +97,11 @@ INLINE RowReader<F> input_row(const LinearArguments& a, long row, long expert, S
   return RowReader<F>(spare, width, Norm{});
 }
 
+template <class F>
+INLINE void fetch_row(const LinearArguments& a, long row) {
+  for (long k = 0; k < a.weight.in_features; k += 64 / sizeof(Stored<F>)) __builtin_prefetch(a.x.row<F>(row) + k, 0, 2);
+}
+
 INLINE Vec gated(const LinearArguments& a, Vec gate, Vec up) {
   if (a.gate == kSilu) return silu(gate) * up;
   const Vec limit = splat(a.gate_limit);
@@ -170,6 +175,7 @@ void run_linear(const LinearArguments& a, Product product, Worker& worker) {
       for (int t = 0; t < count; t++) {
         for (int r = starts[t]; r < starts[t + 1]; r++) {
           const long row = a.grouping.tokens ? a.grouping.tokens[block.first_row + r] : block.first_row + r;
+          if (!a.grouping.tokens && r + 2 < block.num_rows) fetch_row<F>(a, row + 2);
           const RowReader<F> read = input_row<F>(a, row, block.expert, reordered);
           product.prepare(read, row, starts[t + 1] - starts[t], r - starts[t], operands + starts[t] * row_bytes);
         }

@@ -52,10 +52,12 @@ const Bits kUpperHalves = Bits{} + 0xffff0000;
 
 template <class F, int kRows, int kVectors>
 INLINE void accumulate(Vec (&sums)[kRows][kVectors], const Operand<F>* x, const Stored<F>* const (&w)[kVectors]) {
+  [[maybe_unused]] Bits pairs[kVectors];
+  if constexpr (F::kPack == 2 && kLanes == 16) {
+    UNROLL for (int v = 0; v < kVectors; v++) pairs[v] = load<Bits>(w[v]);
+  }
 #if defined(ISA_AVX512_BF16)
   if constexpr (std::is_same_v<F, BFloat16>) {
-    Bits pairs[kVectors];
-    UNROLL for (int v = 0; v < kVectors; v++) pairs[v] = load<Bits>(w[v]);
     UNROLL for (int r = 0; r < kRows; r++) {
       Bits value = Bits{} + load<uint32_t>(x + r * kRun);
       UNROLL for (int v = 0; v < kVectors; v++) pin(sums[r][v] = dot_pairs(pairs[v], value, sums[r][v]));
@@ -66,8 +68,9 @@ INLINE void accumulate(Vec (&sums)[kRows][kVectors], const Operand<F>* x, const 
     UNROLL for (int k = 0; k < F::kPack; k++) {
       Vec columns[kVectors];
       UNROLL for (int v = 0; v < kVectors; v++) {
-        // AVX2 has no register to spare, for the pair or for a mask.
         if constexpr (F::kPack == 1) columns[v] = F::read(w[v]);
+        else if constexpr (kLanes == 16) columns[v] = (Vec)(k == 0 ? pairs[v] << 16 : pairs[v] & 0xffff0000);
+        // AVX2 has no register to spare, for the pair or for a mask.
         else if (k == 0) columns[v] = (Vec)(load<Bits>(opaque(w[v])) << 16);
         else columns[v] = (Vec)(load<Bits>(w[v]) & *opaque(&kUpperHalves));
       }
