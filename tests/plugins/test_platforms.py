@@ -7,6 +7,7 @@ from plugins.made_up import chosen, platform, verdicts
 
 from fuseplane.errors import PlatformError
 from support.logits import assert_logits_close, engine_logits, random_ids, transformers_logits
+from support.requests import complete, greedy, tokens
 
 IDS = random_ids(30)
 
@@ -61,6 +62,19 @@ def test_a_bare_platform_runs_on_the_references_and_its_defaults_yield(install_b
     assert_logits_close(engine_logits(llm, IDS, num_decoded=5), transformers_logits(tiny_reference, IDS))
     assert llm.engine.settings.block_size == 64
     assert make_llm(platform="acme", enforce_eager=True, block_size=16).engine.settings.block_size == 16
+
+
+@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.slow)])
+def test_a_default_block_size_reaches_the_intake_and_the_ranks(install_backend, make_llm, ranks):
+    defaults = """
+        @hookimpl
+        def fuseplane_defaults(device):
+            return [Default("block_size", 64, "it likes them large")]
+    """
+    install_backend("large", defaults)
+    settings = {"dtype": "float32", "tensor_parallel_size": ranks, "num_gpu_blocks_override": 1}
+    found = complete(make_llm(**settings), tokens(IDS), greedy(8))
+    assert found.token_ids == complete(make_llm(dtype="float32", block_size=16), tokens(IDS), greedy(8)).token_ids
 
 
 def test_a_package_with_one_kernel_needs_no_platform(install_backend, make_llm, tiny_reference):

@@ -13,6 +13,7 @@ def test_no_tokens_scores_the_prompt_only(llm):
     assert output.finished and output.prompt_logprobs[0] is None and output.prompt_logprobs == usual.prompt_logprobs
     found = [(one.text, one.token_ids, one.logprobs, one.finish_reason) for one in output.outputs]
     assert found == [("", [], [], "length")] * 2
+    assert llm.get_stats().later_tokens == 0
     assert not llm.get_stats().num_held_blocks
 
 

@@ -38,7 +38,8 @@ class Engine:
         self.plan = started.plan
         self.memory = started.memory
         self.runner = started.runner
-        self.intake = Intake(self.settings, self.model, self.tokenizer, self.memory.num_blocks * settings.block_size)
+        cache_tokens = self.memory.num_blocks * self.settings.block_size
+        self.intake = Intake(self.settings, self.model, self.tokenizer, cache_tokens)
         self.scheduler = Scheduler(self.settings, self.memory.num_blocks, self.memory.num_swap_blocks)
         self._completions: dict[Sequence, Completion] = {}
         self._speculator = started.speculator
@@ -199,7 +200,7 @@ class Engine:
             self.scheduler.park(completion.sequence)
         else:
             self.scheduler.remove(completion.sequence)
-        self._totals.later_tokens += len(completion.token_ids) - 1
+        self._totals.later_tokens += max(len(completion.token_ids) - 1, 0)
         self._totals.later_token_seconds += now - (request.metrics.first_token_time or now)
         if request.num_finished == request.params.n:
             request.metrics.finished_time = now

@@ -84,8 +84,8 @@ def start(given: EngineSettings) -> Started:
         else:
             from fuseplane.distributed import runner as distributed
 
-            timeout = {"worker_timeout": rank.plan.settings.worker_timeout}  # the platform may have a default
-            runner = distributed.ParallelRunner(given.model_copy(update=timeout), plugins, device)
+            settled = rank.plan.settings.model_dump(include={"worker_timeout", "block_size"})  # maybe by the platform
+            runner = distributed.ParallelRunner(given.model_copy(update=settled), plugins, device)
             memory, lowering = runner.memory, runner.lowering
             if not runner.placements[0].is_one_host:  # the plan then differs in its collectives
                 rank = Rank(given, model, plugins, replace(device, placement=runner.placements[0]))
