@@ -232,3 +232,11 @@ def test_a_real_model_answers_within_the_constraint(make_llm, smollm2):
     ]
     choice, filled = (one.outputs[0].text for one in llm.chat([question] * 2, params, use_tqdm=False))
     assert choice == "Paris" and json.loads(filled) == {"capital": "Paris"}
+
+
+@pytest.mark.parametrize("count", [1, 2])
+def test_generate_reports_a_grammar_that_fails(command, tiny_llama, monkeypatch, count):
+    monkeypatch.setattr(constrained, "_SECONDS_PER_TOKEN", -0.75)
+    shape = ("--structured-outputs", '{"regex": "[0-9]{9}"}')
+    result = command("generate", tiny_llama, "--prompt", "hi", "--n", count, *shape)
+    assert result.status == 1 and "grammar failed after 3 tokens" in result.err

@@ -4,7 +4,6 @@ import os
 import sys
 from collections.abc import Sequence
 from importlib import import_module
-from importlib.util import find_spec
 
 from fuseplane import __version__
 from fuseplane.cli.flags import Parser
@@ -17,8 +16,8 @@ def make_parser() -> Parser:
     parser = Parser(prog="fuseplane", description="An LLM inference engine in which hardware is a plugin.")
     parser.add_argument("--version", action="version", version=f"fuseplane {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for name in filter(find_spec, (f"{__name__}.{command}" for command in _COMMANDS)):
-        import_module(name).register(commands)
+    for command in _COMMANDS:
+        import_module(f"{__name__}.{command}").register(commands)
     return parser
 
 

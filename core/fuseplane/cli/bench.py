@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 from pydantic import Field
 
 from fuseplane.cli import bench_serve
-from fuseplane.cli.flags import Commands, add_command, read_settings
+from fuseplane.cli.flags import Commands, add_command, read_settings, require_writable
 from fuseplane.config import EngineSettings
 from fuseplane.config.base import Settings
 from fuseplane.errors import SettingsError
@@ -58,8 +58,8 @@ def register(commands: Commands) -> None:
 def _run(model: type[BenchSettings], measure: Callable[[LLM, Any], dict[str, float]], args: argparse.Namespace) -> None:
     own, settings = read_settings(args, model, EngineSettings)
     options = model(**own)
-    if options.output_json and (options.output_json.is_dir() or not options.output_json.parent.is_dir()):
-        raise SettingsError(f"{options.output_json} cannot be written; name a file in a folder that exists")
+    if options.output_json:
+        require_writable(options.output_json)
 
     from fuseplane.llm import LLM
 

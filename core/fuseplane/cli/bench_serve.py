@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 from pydantic import Field, field_validator
 
-from fuseplane.cli.flags import Commands, add_flags, read_settings
+from fuseplane.cli.flags import Commands, add_flags, read_settings, require_writable
 from fuseplane.config.base import Settings
 from fuseplane.errors import SettingsError
 
@@ -118,8 +118,7 @@ def _check_files(options: ServeBenchSettings) -> Path | None:
     is_saved = options.save_result or options.result_filename
     result_file = options.result_dir / (options.result_filename or "bench-serve.json") if is_saved else None
     for path in filter(None, (result_file, options.plot)):
-        if path.is_dir() or not path.parent.is_dir():
-            raise SettingsError(f"{path} cannot be written; name a file in a folder that exists")
+        require_writable(path)
     if options.plot and options.plot.suffix.lower() not in _PLOT_KINDS:
         raise SettingsError(f"{options.plot} is not a kind of picture; end its name with {' or '.join(_PLOT_KINDS)}")
     if options.plot and not find_spec("matplotlib"):

@@ -7,8 +7,7 @@ from pathlib import Path
 from textwrap import indent
 from typing import get_args
 
-from fuseplane.cli.flags import Commands, add_flags, flag_values
-from fuseplane.errors import SettingsError
+from fuseplane.cli.flags import Commands, add_flags, flag_values, require_writable
 from fuseplane.testing.outcome import Result, Status
 from fuseplane.testing.settings import CheckSettings
 
@@ -32,7 +31,7 @@ def run(args: argparse.Namespace) -> int:
             return 0
         device, results = session.subject.device, []
         path = settings.report or Path(f"fuseplane-check-{device.platform}.json")
-        _require_writable(path)
+        require_writable(path)
         pin_sources(session.subject)
         how = ", EMULATED on this machine: it says nothing of that hardware's speed" if settings.emulate else ""
         print(f"{device.platform}: {device.name} ({device.architecture}){how}", *device.warnings, sep="\n", flush=True)
@@ -47,17 +46,6 @@ def run(args: argparse.Namespace) -> int:
             print(f"\n{status}:", *(result.name for result in results if result.status == status), sep="\n  ")
     print(f"\n{', '.join(f'{counts[one]} {one}' for one in get_args(Status))} in {seconds:.0f} s; the report is {path}")
     return 1 if counts["failed"] else 0
-
-
-def _require_writable(path: Path) -> None:
-    """Before the run, and without losing an earlier report."""
-    existed = path.exists()
-    try:
-        path.open("a").close()
-    except OSError as error:
-        raise SettingsError(f"the report cannot be written to {path} ({error.strerror}); choose another") from None
-    if not existed:
-        path.unlink()
 
 
 def _line(result: Result) -> str:

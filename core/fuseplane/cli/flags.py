@@ -211,3 +211,14 @@ def _help(field: FieldInfo, default: Any) -> str:
     notes = [stated_range(field), f"default {default}" if has_default else ""]
     suffix = f" ({'; '.join(filter(None, notes))})" if any(notes) else ""
     return f"{field.description}{suffix}".replace("%", "%%")
+
+
+def require_writable(path: Path) -> None:
+    """For a file that a long run will write at its end. What the file holds now is kept."""
+    existed = path.exists()
+    try:
+        path.open("a").close()
+    except OSError as error:
+        raise SettingsError(f"{path} cannot be written ({error.strerror}); name another file") from None
+    if not existed:
+        path.unlink()

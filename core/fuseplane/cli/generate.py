@@ -9,7 +9,7 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator, Field
 
 from fuseplane.cli.flags import Commands, add_command, read_settings
-from fuseplane.cli.printing import print_as_generated
+from fuseplane.cli.printing import print_as_generated, raise_failures
 from fuseplane.config import EngineSettings
 from fuseplane.config.base import Settings
 from fuseplane.errors import SettingsError
@@ -55,9 +55,11 @@ def run(args: argparse.Namespace) -> None:
         elif len(prompts) == params.n == 1:
             print_as_generated(llm.engine, intake.make_request(prompts[0], params))
         else:
-            for number, output in enumerate(llm.generate(prompts, params, use_tqdm=sys.stderr.isatty()), 1):
+            outputs = llm.generate(prompts, params, use_tqdm=sys.stderr.isatty())
+            for number, output in enumerate(outputs, 1):
                 for completion in output.outputs:
                     print(f"--- prompt {number}, completion {completion.index + 1}\n{completion.text}")
+            raise_failures(outputs)
 
 
 def _standard_input() -> str:

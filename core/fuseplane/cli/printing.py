@@ -4,9 +4,12 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+from fuseplane.errors import RequestError
+
 if TYPE_CHECKING:
     from fuseplane.engine.engine import Engine
     from fuseplane.engine.request import Request
+    from fuseplane.outputs import RequestOutput
 
 
 def print_as_generated(engine: Engine, request: Request) -> None:
@@ -19,3 +22,11 @@ def print_as_generated(engine: Engine, request: Request) -> None:
         print(*stream.pieces[shown:], sep="", end="", flush=True)
         shown = len(stream.pieces)
     print()
+    raise_failures([request.output()])
+
+
+def raise_failures(outputs: list[RequestOutput]) -> None:
+    """A grammar can fail partway, and cut its text off."""
+    for completion in (one for output in outputs for one in output.outputs):
+        if completion.finish_reason == "error":
+            raise RequestError(str(completion.stop_reason))
