@@ -46,3 +46,4 @@ def test_what_the_scaled_product_cannot_take_is_declined(tmp_path, changes, reas
     report = report_of(model, "cuda_sm90", tensor_parallel_size=2, **passes("fuse_gemm_comms", sp_min_token_num=1))
     assert all(reason in site["reason"] for site in report["sites"] if site["fusion"] == "fuse_gemm_comms")
     assert any(reason in warning for warning in report["warnings"])
+    assert not any(warning.startswith("sp_min_token_num") for warning in report["warnings"])

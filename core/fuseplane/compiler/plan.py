@@ -111,7 +111,8 @@ class Plan:
         """One for each thing that the user or the checkpoint asks for, and does not get."""
         for name, origin in self.origins.items():
             flag, is_asked = name.removeprefix(PASSES), origin.origin == "user" and name.startswith(PASSES)
-            if is_asked and (origin.value is True or (origin.value and flag in _COLLECTIVE)):
+            is_idle = flag in _COLLECTIVE and self.settings.tensor_parallel_size == 1
+            if is_asked and (origin.value is True or (origin.value and is_idle)):
                 yield from (f"{flag} has no effect: {reason}" for reason in [self.why_unfused(flag)] if reason)
         linears = [weight for weight in self.weights if isinstance(weight, LinearWeight) and weight.scheme]
         for scheme, kernel in dict.fromkeys((weight.scheme, self.weight_only_kernel(weight)) for weight in linears):
