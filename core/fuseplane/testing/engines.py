@@ -159,8 +159,10 @@ def check_capture(subject: Subject, mode: str) -> Details:
     """Lengths, tables, the number of sequences and the choice of experts all change after the step is recorded."""
     families = subject.effort(["Llama"], ["Llama", "DeepseekV3"], ["Llama", "DeepseekV3", "GptOss"])
     cases, settings = (_usual_case(subject, Case(one)) for one in families), _all_fusions(subject, cudagraph_mode=mode)
+    # A size may be recorded by its first step, so each must come again.
+    tried = subject.effort([ALONE, TOGETHER], [ALONE, MANY], [ALONE, MANY])
     try:
-        found = [hold_engine(subject, case, settings) for case in cases]
+        found = [hold_engine(subject, case, settings, tried) for case in cases]
     except SettingsError as error:
         raise Skipped(str(error)) from None
     return {"inputs": len(found), "steps": sum(one["steps"] for one in found)}

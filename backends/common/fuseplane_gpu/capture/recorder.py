@@ -34,11 +34,10 @@ class CardRecorder(Recorder):
 
     @contextmanager
     def preparing(self) -> Iterator[None]:
-        torch.cuda.synchronize()
+        _change_streams()
         with torch.cuda.stream(self._stream):
             yield
-        torch.cuda.synchronize()
-        torch.cuda.empty_cache()  # what one stream has freed, another cannot use
+        _change_streams()
 
     def record(self, work: Work) -> Work:
         graph = torch.cuda.CUDAGraph()
@@ -65,6 +64,11 @@ def alias_of(tensor: Tensor) -> Tensor:
     owner = tensor.untyped_storage()
     storage = torch._C._construct_storage_from_data_pointer(owner.data_ptr(), tensor.device, owner.nbytes())
     return tensor.new_empty(0).set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
+
+
+def _change_streams() -> None:
+    torch.cuda.synchronize()
+    torch.cuda.empty_cache()  # what one stream has freed, another cannot use
 
 
 @contextmanager
