@@ -5,7 +5,7 @@ from difflib import get_close_matches
 
 
 class FuseplaneError(Exception):
-    """The base of every error that is the input's fault. Commands print these without a traceback."""
+    """The base of every error that commands print without a traceback."""
 
 
 class SettingsError(FuseplaneError, ValueError):
@@ -25,7 +25,7 @@ class PlatformError(FuseplaneError, RuntimeError):
 
 
 class EngineDeadError(FuseplaneError, RuntimeError):
-    """A worker has died, hung or failed. The message names its rank, and the engine takes no more work."""
+    """The engine has failed or been shut down, and takes no more work. A worker that is the cause is named by rank."""
 
 
 def suggest(word: str, known: Iterable[str], otherwise: str, cutoff: float = 0.6) -> str:

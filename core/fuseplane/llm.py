@@ -10,6 +10,7 @@ from typing import Any, Self
 from tqdm.auto import tqdm
 
 from fuseplane.config import EngineSettings
+from fuseplane.config.engine import without_nones
 from fuseplane.engine.beam_search import BeamSearch
 from fuseplane.engine.engine import Engine
 from fuseplane.engine.request import Request
@@ -30,10 +31,7 @@ class LLM:
 
     def __init__(self, model: str | os.PathLike[str], **settings: Any) -> None:
         configure_logging()
-        # vLLM's scripts pass None to mean the default.
-        known = EngineSettings.model_fields
-        given = {name: value for name, value in settings.items() if value is not None or name not in known}
-        self._engine: Engine | None = Engine(EngineSettings(model=model, **given))
+        self._engine: Engine | None = Engine(EngineSettings(model=model, **without_nones(settings)))
         self._lock = threading.Lock()
         self._was_interrupted = False
 

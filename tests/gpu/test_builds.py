@@ -10,7 +10,7 @@ from fuseplane import ops
 from fuseplane.backend import LinearWeight, QuantScheme, WeightScheme
 from fuseplane_gpu.add_norm import add_rms_norm
 from fuseplane_gpu.evidence import COMPILED
-from fuseplane_gpu.triton_kernels.building import SHARED_KIB, building
+from support.building import SHARED_KIB, building
 
 LLAMAS = {"8B": (4096, 14336, 32), "70B": (8192, 28672, 64)}  # hidden size, MLP size, heads; 8 KV heads of 128
 DECODE, PREFILL = 1, 2048

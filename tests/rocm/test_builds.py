@@ -9,7 +9,7 @@ from rocm.cards import Card
 
 from fuseplane import ops
 from fuseplane_gpu.evidence import COMPILED
-from fuseplane_gpu.triton_kernels.building import SHARED_KIB, building
+from support.building import SHARED_KIB, building
 
 pytestmark = pytest.mark.slow
 empty = partial(torch.empty, dtype=torch.bfloat16, device="meta")

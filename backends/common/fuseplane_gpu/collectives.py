@@ -18,7 +18,6 @@ from fuseplane_gpu.declare import (
 )
 from fuseplane_gpu.distributed import DISTRIBUTED
 from fuseplane_gpu.package import Package
-from fuseplane_gpu.triton_kernels import TRITON
 
 _SP_MIN_HIDDEN_SIZE = 8192
 _SP_MIN_BYTES = 8 << 20  # of each rank's share of the residual
@@ -30,7 +29,7 @@ def all_reduce_fusion(
     library: str,
     variants: tuple[str, ...],
     limits_mib: Mapping[int, float],
-    package: Package = TRITON,
+    package: Package,
 ) -> None:
     """`limits_mib` has the largest tensor that gains, for each number of ranks that the library takes."""
     name = f"{library}_all_reduce_rms_norm"

@@ -1,8 +1,8 @@
 """One engine's hold on a card. A ROCm build of PyTorch answers to `torch.cuda` too."""
 
 import logging
-from collections.abc import Callable, Hashable, Iterable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from collections.abc import Callable, Hashable
+from contextlib import AbstractContextManager, ExitStack
 from functools import cached_property
 from importlib import import_module
 from typing import Any, TypeVar, cast
@@ -70,7 +70,9 @@ class GpuRuntime(Runtime):
 
     def warm_up(self, program: Program) -> None:
         tunes = self.settings and self.settings.kernel_config.enable_flashinfer_autotune
-        with self.recorder.preparing(), _within(self.while_tuning.values() if tunes else ()):
+        with self.recorder.preparing(), ExitStack() as stack:
+            for context in list(self.while_tuning.values()) if tunes else ():
+                stack.enter_context(context())
             self.graphs.warm_up(program, self.max_warm_up_tokens)
 
     def capture(self, program: Program) -> Replay:
@@ -102,11 +104,3 @@ class GpuRuntime(Runtime):
             self.graphs.recorded.clear()  # before the workspaces that they point to
         self._shared.clear()
         self.while_tuning.clear()
-
-
-@contextmanager
-def _within(contexts: Iterable[Context]) -> Iterator[None]:
-    with ExitStack() as stack:
-        for context in list(contexts):
-            stack.enter_context(context())
-        yield

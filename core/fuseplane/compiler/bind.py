@@ -43,7 +43,7 @@ def bind(
     cache: KVCache,
     step: Step,
     runtime: Runtime,
-    group: Group | None = None,
+    group: Group | None,
 ) -> Program:
     graph, config = part.graph, plan.settings.compilation_config
     splitting_ops = set(map(op_name, config.splitting_ops or ()))

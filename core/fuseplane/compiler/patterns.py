@@ -57,8 +57,6 @@ class Pattern:
 
     def match(self, node: fx.Node) -> Match | None:
         """The match whose last result is `node`."""
-        if node.target is not self._results[-1].target:
-            return None
         bindings = _unify(self._results[-1], node, {})
         for result in self._results[:-1]:
             bindings = bindings and _unify_near(result, bindings)

@@ -90,7 +90,7 @@ class Selector:
         is_spared = self.compiler is not None and op.name in self.compiler.spares and not is_named
         is_off = op.is_plain and not is_spared and not self._config.runs_kernel(op.name)
         compiles = op.is_plain and self.compiler and (is_off or self.compiler.takes_leftovers)
-        name = INDUCTOR if compiles and not self._needs_invariance else REFERENCE
+        name = INDUCTOR if compiles else REFERENCE
         is_invariant = name == REFERENCE and op in _INVARIANT_REFERENCES
         fallback = Kernel(name, op.name, load=lambda *_: op.reference, is_invariant=is_invariant)
         candidates = [kernel for kernel in self._kernels if kernel.op == op.name]

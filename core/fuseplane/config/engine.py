@@ -134,3 +134,9 @@ class EngineSettings(Settings):
     @classmethod
     def _group(cls, value: Any) -> Any:
         return nested_settings(value)
+
+
+def without_nones(settings: dict[str, Any]) -> dict[str, Any]:
+    """vLLM's scripts pass None to mean the default."""
+    known = EngineSettings.model_fields
+    return {name: value for name, value in settings.items() if value is not None or name not in known}

@@ -35,8 +35,6 @@ class ConstrainedSampler(SequenceSampler):
         self._matcher = grammar.matcher.deep_copy()
         self._mask = grammar.first_mask
         self._stop_ids = stop_ids
-        self._vocab_size = vocab_size
-        self._num_observed = 0
         self._seconds_left = _FIRST_SECONDS
 
     @property
@@ -57,7 +55,6 @@ class ConstrainedSampler(SequenceSampler):
     def observe(self, token: int) -> None:
         ends_output = self._may_stop and token in self._stop_ids
         super().observe(token)
-        self._num_observed += 1
         if ends_output:
             return
         begin = time.thread_time()
@@ -75,7 +72,7 @@ class ConstrainedSampler(SequenceSampler):
 
     @property
     def _may_stop(self) -> bool:
-        return self._num_observed >= self._params.min_tokens
+        return self._num_drawn >= self._params.min_tokens
 
     def _fail(self, cause: str) -> None:
-        self.error = f"the output's grammar failed after {self._num_observed} tokens ({cause}); simplify it"
+        self.error = f"the output's grammar failed after {self._num_drawn} tokens ({cause}); simplify it"

@@ -79,8 +79,7 @@ class Completion:
     def append(self, token: int) -> None:
         params, stream, constraint = self.request.params, self.stream, self._constraint
         if not self.request.max_tokens:
-            self.logprobs.clear()  # the step that reads a prompt's end always draws a token
-            self.finish("length")
+            self.finish("length")  # the step that reads a prompt's end always draws a token
             return
         self.token_ids.append(token)
         self.sequence.token_ids.append(token)

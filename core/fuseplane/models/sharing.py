@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from itertools import pairwise
-from math import gcd
+from math import gcd, lcm
 
 
 class SplitError(Exception):
@@ -50,7 +50,7 @@ def divide(whole: int, num_parts: int, unit: int, what: str) -> tuple[range, ...
 
 def share_width(whole: int, rank: int, size: int, unit: int, what: str) -> Share:
     # Kernels prefer multiples of 32, where there are enough of them.
-    rounder = unit * 32 // gcd(unit, 32)
+    rounder = lcm(unit, 32)
     return Share(whole, divide(whole, size, rounder if whole >= rounder * size else unit, what), rank)
 
 

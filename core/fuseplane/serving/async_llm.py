@@ -8,6 +8,7 @@ from contextlib import aclosing
 from typing import Any, Self
 
 from fuseplane.config import EngineSettings
+from fuseplane.config.engine import without_nones
 from fuseplane.engine.request import Request
 from fuseplane.engine.stats import EngineStats
 from fuseplane.errors import EngineDeadError
@@ -24,9 +25,7 @@ class AsyncEngineArgs(EngineSettings):
     """The settings, for `AsyncLLM.from_engine_args`. None means the default, as it does in vLLM's scripts."""
 
     def __init__(self, model: str | os.PathLike[str], **settings: Any) -> None:
-        known = EngineSettings.model_fields
-        given = {name: value for name, value in settings.items() if value is not None or name not in known}
-        super().__init__(model=model, **given)
+        super().__init__(model=model, **without_nones(settings))
 
 
 class AsyncLLM:
@@ -34,8 +33,7 @@ class AsyncLLM:
 
     def __init__(self, model: str | os.PathLike[str], **settings: Any) -> None:
         configure_logging()
-        given = AsyncEngineArgs(model, **settings)
-        self._thread = EngineThread(EngineSettings(**_given(given)))
+        self._thread = EngineThread(EngineSettings(model=model, **without_nones(settings)))
         self._stop = weakref.finalize(self, self._thread.stop)
 
     @classmethod

@@ -9,7 +9,6 @@ import threading
 import time
 import traceback
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -29,7 +28,6 @@ TRYING, DONE, PAIR, PORT = "trying", "done", "pair", "port"
 
 
 def run_check(check: Check, last_input: Callable[[], str] = str) -> Result:
-    begin = time.monotonic()
     try:
         result = Result(check.name, "passed", details=check.run())
     except NeedsTwoRanks:
@@ -43,7 +41,7 @@ def run_check(check: Check, last_input: Callable[[], str] = str) -> Result:
         # A rank's traceback ends with the cause.
         cause = f"{brief(error)} {str(error).splitlines()[-1]}" if isinstance(error, EngineDeadError) else brief(error)
         result = Result(check.name, "failed", f"it raised {type(error).__name__}: {cause}{where}{_place(error)}")
-    return replace(result, seconds=round(time.monotonic() - begin, 2))
+    return result
 
 
 def _place(error: BaseException | None) -> str:

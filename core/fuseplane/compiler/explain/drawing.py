@@ -16,7 +16,7 @@ _MAX_KINDS = 4
 
 
 def layer_kinds(part: RangePlan) -> list[list[int | None]]:
-    """The layers, grouped by the calls that they make: the commonest kinds, and of those the largest first."""
+    """The layers, grouped by the calls that they make: the commonest kinds first."""
     calls: dict[int | None, list[str]] = {}
     for node, op in op_nodes(part.graph):
         calls.setdefault(node.meta["layer"], []).append(op.name)

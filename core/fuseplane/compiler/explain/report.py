@@ -14,7 +14,6 @@ from fuseplane.compiler.selection import REFERENCE, Choice
 from fuseplane.compiler.settle import UNTRACED
 from fuseplane.config import EngineSettings
 from fuseplane.config.levels import PASSES
-from fuseplane.engine.staging import max_logit_rows
 from fuseplane.loading.description import describe_model
 from fuseplane.ops import Op
 from fuseplane.plugins import Plugins
@@ -87,7 +86,7 @@ def _totals(plan: Plan, part: RangePlan) -> dict[str, Any]:
     assert plan.unfused is not None
     counts = row_counts(
         part.tokens[1],
-        min(part.tokens[1], plan.cache.max_seqs, max_logit_rows(plan.cache)),
+        min(part.tokens[1], plan.cache.max_seqs),
         plan.settings.tensor_parallel_size,
     )
     calls = {
