@@ -88,6 +88,18 @@ def test_nothing_stays_changed():
     assert state() == before
 
 
+def test_the_compiler_keeps_the_real_builtins_when_interpreting_comes_first():
+    script = """
+import triton.language as tl
+from fuseplane_gpu.triton_kernels.interpreter import interpreting
+
+with interpreting():
+    from triton.compiler.code_generator import CodeGenerator
+assert CodeGenerator.builtin_namespace["print"] is tl.core.device_print
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
+
+
 def test_planning_for_a_card_and_running_on_the_cpu_import_no_triton(tiny_llama):
     script = f"""
 import sys
