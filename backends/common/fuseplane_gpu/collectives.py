@@ -6,6 +6,7 @@ from functools import partial
 from fuseplane.backend import Default, Device, Setup, Site
 from fuseplane_gpu.declare import (
     PASSES,
+    Check,
     Declarations,
     cells,
     kernel,
@@ -30,6 +31,7 @@ def all_reduce_fusion(
     variants: tuple[str, ...],
     limits_mib: Mapping[int, float],
     package: Package,
+    *limits: Check,
 ) -> None:
     """`limits_mib` has the largest tensor that gains, for each number of ranks that the library takes."""
     name = f"{library}_all_reduce_rms_norm"
@@ -44,7 +46,7 @@ def all_reduce_fusion(
         settings = setup.settings
         return settings.tensor_parallel_size > 1 and library in device.libraries and not settings.batch_invariant
 
-    checks = (needs(device, library), ranks, sixteen_bit, norms_alike, whole_row)
+    checks = (needs(device, library), ranks, sixteen_bit, norms_alike, whole_row, *limits)
     into.kernels.append(kernel(name, "all_reduce_rms_norm", *checks, package=package))
     if variants:
         into.kernels.append(kernel(name, "all_reduce_rms_norm_quant", *checks, quantises(*variants), package=package))

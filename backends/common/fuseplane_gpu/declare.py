@@ -63,6 +63,7 @@ def attention(
     *checks: Check,
     is_mla: bool = False,
     writes: Collection[str] = (),
+    declines_writing: Check = lambda _: None,
     priority: int = 0,
     package: Package = TRITON,
 ) -> None:
@@ -77,9 +78,12 @@ def attention(
         return package.module(name).Cache(*args)
 
     declines = first_reason(kind, *checks)
-    into.attention.append(AttentionBackend(name, load, declines, priority, tuple(writes), name in INVARIANT))
-    op = "latent_attention_quant" if is_mla else "attention_quant"
-    into.kernels.append(kernel(name, op, cache_of(name), quantises(*writes), priority=priority, package=package))
+    backend = AttentionBackend(name, load, declines, priority, tuple(writes), name in INVARIANT, declines_writing)
+    into.attention.append(backend)
+    if writes:
+        op = "latent_attention_quant" if is_mla else "attention_quant"
+        takes = (cache_of(name), quantises(*writes), lambda site: declines_writing(site.args["cache"]))
+        into.kernels.append(kernel(name, op, *takes, priority=priority, package=package))
 
 
 def cells(flag: str, kernels: Mapping[str, str], **fields: Any) -> list[Cell]:
@@ -97,6 +101,10 @@ def needs(device: Device, library: str) -> Check:
 
 def cache_of(*backends: str) -> Check:
     return lambda site: None if site.attention_backend in backends else f"the cache belongs to {site.attention_backend}"
+
+
+def packed_by(*kernels: str) -> Check:
+    return lambda site: None if site.linear_kernel in kernels else "another kernel packed the weights"
 
 
 def type_name(described: Any) -> str:

@@ -1,10 +1,9 @@
 """What the NVIDIA backends share: the kernels and cells that all of them have."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 from functools import partial
 
-from fuseplane.backend import Device, Kernel, LinearKernel, LinearWeight, QuantScheme
+from fuseplane.backend import Device, LinearKernel, LinearWeight, QuantScheme
 from fuseplane_gpu import collectives, own
 from fuseplane_gpu.backend import GIB
 from fuseplane_gpu.declare import (
@@ -62,13 +61,7 @@ def block_linear(device: Device) -> LinearKernel:
 def all_reduce_fusion(
     into: Declarations, device: Device, variants: tuple[str, ...], limits_mib: Mapping[int, float]
 ) -> None:
-    first = len(into.kernels)
-    collectives.all_reduce_fusion(into, device, FLASHINFER, variants, limits_mib, ADAPTERS)
-    into.kernels[first:] = [_limited(one, limits.whole_vectors) for one in into.kernels[first:]]
-
-
-def _limited(declared: Kernel, check: Check) -> Kernel:
-    return replace(declared, declines=first_reason(declared.declines, check))
+    collectives.all_reduce_fusion(into, device, FLASHINFER, variants, limits_mib, ADAPTERS, limits.whole_vectors)
 
 
 def _calibrated(weight: LinearWeight) -> QuantScheme | None:
@@ -76,11 +69,8 @@ def _calibrated(weight: LinearWeight) -> QuantScheme | None:
 
 
 def _flashinfer_attention(into: Declarations, device: Device, writes: tuple[str, ...]) -> None:
-    declared, checks = Declarations(), (needs(device, FLASHINFER), sixteen_bit)
-    declare_one = partial(attention, priority=PREFERRED, package=ADAPTERS)
-    declare_one(declared, "FLASHINFER", *checks, limits.paged(device), writes=writes)
-    (backend,), (writer,) = declared.attention, declared.kernels
-    into.attention.append(replace(backend, declines_writing=limits.quantised_output))
-    into.kernels.append(_limited(writer, lambda site: limits.quantised_output(site.args["cache"])))
-    declare_one(into, "FLASHINFER_MLA", *checks, limits.latent(device), is_mla=True)
+    checks = (needs(device, FLASHINFER), sixteen_bit)
+    declare_one = partial(attention, into, priority=PREFERRED, package=ADAPTERS)
+    declare_one("FLASHINFER", *checks, limits.paged(device), writes=writes, declines_writing=limits.quantised_output)
+    declare_one("FLASHINFER_MLA", *checks, limits.latent(device), is_mla=True)
     into.kernels.append(kernel("FLASHINFER_MLA", "latent_attention", cache_of("FLASHINFER_MLA"), package=ADAPTERS))

@@ -4,7 +4,7 @@ from collections.abc import Collection
 from dataclasses import replace
 from functools import partial
 
-from fuseplane.backend import Default, Device, LinearWeight, QuantScheme, Setup, Site
+from fuseplane.backend import Default, Device, LinearWeight, QuantScheme, Setup
 from fuseplane_gpu.declare import (
     FP8_VARIANTS,
     GROUP_SIZES,
@@ -17,6 +17,7 @@ from fuseplane_gpu.declare import (
     kernel,
     linear,
     norms_alike,
+    packed_by,
     quantises,
     type_name,
     whole_query,
@@ -38,6 +39,7 @@ def declare(device: Device, nvfp4: bool = False, mla_writes: tuple[str, ...] = (
         linear(
             "triton_experts",
             experts,
+            _orders_alike,
             consumes=partial(_for_experts, device),
             serves_experts=True,
             aligned_width=_aligned,
@@ -53,7 +55,7 @@ def declare(device: Device, nvfp4: bool = False, mla_writes: tuple[str, ...] = (
         kernel("triton_rms_norm_quant", "add_rms_norm_quant", quantises(*fp8), whole_row, norms_alike),
         kernel("triton_silu_and_mul_quant", "silu_and_mul_quant", quantises(*fp8, *fp4)),
         kernel("TRITON_MLA", "latent_attention", cache_of("TRITON_MLA")),
-        kernel("triton_experts", "experts", _own_experts),
+        kernel("triton_experts", "experts", packed_by("triton_experts")),
         kernel("triton_add_rms_norm", "add_rms_norm", whole_row, norms_alike),
         kernel("triton_route", "route"),
         kernel("triton_head_linear", "head_linear"),
@@ -158,11 +160,16 @@ def _byte_limits(weight: LinearWeight) -> str | None:
         return "it takes no zero points"
     if any((size or 0) % 32 for size in (scheme.group_size, scheme.activations.group_size)):
         return "it takes groups that are multiples of 32"
-    return _in_order(weight)
+    return in_order(weight)
 
 
-def _in_order(weight: LinearWeight) -> str | None:
+def in_order(weight: LinearWeight) -> str | None:
     return "it does not take act-order" if weight.scheme and weight.scheme.act_order else None
+
+
+def _orders_alike(weight: LinearWeight) -> str | None:
+    is_uneven = weight.scheme and weight.scheme.act_order and len(set(weight.widths)) > 1
+    return "with act-order it takes projections of one width" if is_uneven else None
 
 
 def _for_experts(device: Device, weight: LinearWeight) -> QuantScheme | None:
@@ -173,10 +180,6 @@ def _for_experts(device: Device, weight: LinearWeight) -> QuantScheme | None:
 
 def _aligned(weight: LinearWeight) -> int:
     return weight.in_features + -weight.in_features % 128
-
-
-def _own_experts(site: Site) -> str | None:
-    return None if site.linear_kernel == "triton_experts" else "another kernel packed the weights"
 
 
 def _norm_or_quant(setup: Setup) -> bool:

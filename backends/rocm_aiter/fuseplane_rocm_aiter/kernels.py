@@ -14,6 +14,7 @@ from fuseplane_gpu.declare import (
     kernel,
     linear,
     norms_alike,
+    packed_by,
     quantises,
     whole_query,
     whole_row,
@@ -118,15 +119,10 @@ def _products(into: Declarations, device: Device) -> None:
 
 def _experts(into: Declarations, device: Device) -> None:
     def has_biases(weight: LinearWeight) -> str | None:
-        if weight.scheme and weight.scheme.act_order:
-            return "it does not take act-order"
         return None if weight.has_bias else "it is for experts with biases, as GPT-OSS has"
 
     def added_bytes(grown: Callable[[Device, LinearWeight], LinearWeight], weight: LinearWeight) -> int:
         return grown(device, weight).num_bytes - weight.num_bytes
-
-    def packed_by(*names: str) -> Check:
-        return lambda site: None if site.linear_kernel in names else "another kernel packed the weights"
 
     plain = next(one for one in into.linear if one.name == "triton_experts")
     functions = calls(device, "fused_moe", "shuffle_weight", "e8m0_shuffle", "ActivationType", "QuantType")
@@ -140,7 +136,7 @@ def _experts(into: Declarations, device: Device) -> None:
     sides, inputs = (partial(added_bytes, grown) for grown in (limits.padded_sides, limits.padded_inputs))
     into.linear += [
         padded("aiter_experts", own.experts, functions, limits.experts(device), priority=10, padded_bytes=sides),
-        padded("triton_padded_experts", own.experts, has_biases, priority=5, padded_bytes=inputs),
+        padded("triton_padded_experts", own.experts, own.in_order, has_biases, priority=5, padded_bytes=inputs),
     ]
     into.kernels += [
         _aiter("aiter_experts", "experts", packed_by("aiter_experts"), limits.mixture),
@@ -149,7 +145,5 @@ def _experts(into: Declarations, device: Device) -> None:
 
 
 def _all_reduce(into: Declarations, device: Device) -> None:
-    collectives.all_reduce_fusion(into, device, AITER, (), _ALL_REDUCE_MIB, ADAPTERS)
-    shared = into.kernels.pop()
-    checks = (shared.declines, calls(device, "CustomAllreduce"), rows(16384))
-    into.kernels.append(_aiter(shared.name, shared.op, *checks))
+    checks = (calls(device, "CustomAllreduce"), rows(16384))
+    collectives.all_reduce_fusion(into, device, AITER, (), _ALL_REDUCE_MIB, ADAPTERS, *checks)

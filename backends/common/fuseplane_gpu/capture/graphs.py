@@ -19,8 +19,7 @@ class Graphs:
         self._rehearsed: Padding | None = None
 
     def padding(self, step: Step) -> Padding:
-        found = self._rehearsed or self._choices.get((step.num_tokens, step.num_tokens == step.num_seqs))
-        return found or Padding(step.num_tokens)
+        return self._rehearsed or self._choice(step) or Padding(step.num_tokens)
 
     def warm_up(self, program: Program, most_tokens: int) -> None:
         """Compiles each kernel in every form that a step can launch."""
@@ -46,9 +45,12 @@ class Graphs:
                 self.recorded[largest] = Pieces(program, largest, recorder)
         return partial(self._replay, program, recorder)
 
+    def _choice(self, step: Step) -> Padding | None:
+        return self._choices.get((step.num_tokens, step.num_tokens == step.num_seqs))
+
     def _replay(self, program: Program, recorder: Recorder) -> tuple[Tensor, ...]:
         step = program.step
-        if (padding := self._choices.get((step.num_tokens, step.num_tokens == step.num_seqs))) is None:
+        if (padding := self._choice(step)) is None:
             return program.run_eagerly()
         pad(step, padding)
         if program.group:

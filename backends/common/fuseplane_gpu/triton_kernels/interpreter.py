@@ -28,7 +28,7 @@ _HELD_AS_INTEGERS = {
     "fp8e4b8": (torch.float8_e4m3fnuz, torch.uint8),
 }
 _COMPARISONS = (np.less, np.less_equal, np.greater, np.greater_equal, np.equal, np.not_equal)
-_cast, _binary_op, _dot = InterpreterBuilder.cast_impl, InterpreterBuilder.binary_op, InterpreterBuilder.create_dot
+_cast, _binary_op = InterpreterBuilder.cast_impl, InterpreterBuilder.binary_op
 _load, _store = InterpreterBuilder.create_masked_load, InterpreterBuilder.create_masked_store
 
 
@@ -51,8 +51,10 @@ def create_fp_to_fp(builder: InterpreterBuilder, value: TensorHandle, target: tl
     return cast_impl(builder, value, target)
 
 
-def create_dot(builder: InterpreterBuilder, a: TensorHandle, b: TensorHandle, *rest: Any) -> TensorHandle:
-    return _dot(builder, _widened(a), _widened(b), *rest)
+def create_dot(_: InterpreterBuilder, a: TensorHandle, b: TensorHandle, sums: TensorHandle, *__: Any) -> TensorHandle:
+    """In float64, for the host's BLAS may order a row's sum by its place in the tile, as no card does."""
+    exact = np.matmul(_widened(a).data, _widened(b).data, dtype=np.float64)
+    return TensorHandle(exact.astype(sums.data.dtype) + sums.data, sums.dtype.scalar)
 
 
 def binary_op(builder: InterpreterBuilder, a: TensorHandle, b: TensorHandle, op: Any) -> TensorHandle:
