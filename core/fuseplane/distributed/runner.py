@@ -22,8 +22,8 @@ from fuseplane.plugins import Plugins
 
 
 class ParallelRunner:
-    def __init__(self, settings: EngineSettings, plugins: Plugins, device: Device) -> None:
-        """`settings` are as the user gave them: each rank works out the rest for its own device."""
+    def __init__(self, settings: EngineSettings, given: EngineSettings, plugins: Plugins, device: Device) -> None:
+        """The ranks get only what the user has `given`: each works out the rest for its own device."""
         self._settings = settings
         self._num_steps = 0
         self._ranks = range(settings.tensor_parallel_size)
@@ -37,7 +37,7 @@ class ParallelRunner:
             self.rendezvous = host, self.workers.call("listen", {0: (host,)})[0]
             plans: list[MemoryPlan] = self.workers.call(
                 "prepare",
-                {one.rank: (settings, device.platform, one, self.rendezvous, communicator) for one in self.placements},
+                {one.rank: (given, device.platform, one, self.rendezvous, communicator) for one in self.placements},
             )
             # A block is one number on every rank, so the rank with the least room decides.
             tightest = min(plans, key=lambda plan: plan.num_blocks)

@@ -84,8 +84,7 @@ def start(given: EngineSettings) -> Started:
         else:
             from fuseplane.distributed import runner as distributed
 
-            settled = rank.plan.settings.model_dump(include={"worker_timeout", "block_size"})  # maybe by the platform
-            runner = distributed.ParallelRunner(given.model_copy(update=settled), plugins, device)
+            runner = distributed.ParallelRunner(rank.plan.settings, given, plugins, device)
             memory, lowering = runner.memory, runner.lowering
             if not runner.placements[0].is_one_host:  # the plan then differs in its collectives
                 rank = Rank(given, model, plugins, replace(device, placement=runner.placements[0]))

@@ -1,21 +1,18 @@
 """Running checks in worker processes, and outliving them."""
 
 import os
-import signal
-import socket
-import subprocess
-import sys
 import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import suppress
 from dataclasses import replace
-from multiprocessing.connection import Connection, wait
+from multiprocessing.connection import wait
 from pathlib import Path
 from queue import Empty, LifoQueue
 from tempfile import TemporaryDirectory
 from typing import Any, Self
 
+from fuseplane.distributed.child import Child
 from fuseplane.testing import worker
 from fuseplane.testing.outcome import Result
 from fuseplane.testing.settings import CheckSettings
@@ -31,22 +28,10 @@ class Process:
     def __init__(self, settings: CheckSettings, rank: int | None, num_threads: int | None) -> None:
         self._folder = TemporaryDirectory(prefix="fuseplane-check-")  # so that even a killed one leaves no file
         self._log = Path(self._folder.name, "log")
-        ours, theirs = socket.socketpair()
-        environment = {"FUSEPLANE_LOGGING_LEVEL": "ERROR", **os.environ}
-        if num_threads:
-            environment.setdefault("OMP_NUM_THREADS", str(num_threads))
-        environment["PYTHONPATH"] = os.pathsep.join(str(Path(entry).absolute()) for entry in sys.path)
-        with theirs, self._log.open("wb") as log:
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", worker.__name__, str(theirs.fileno()), self._folder.name],
-                stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
-                pass_fds=[theirs.fileno()],
-                env=environment,
-                start_new_session=True,
-            )
-        self.connection = Connection(ours.detach())
+        defaults = {"FUSEPLANE_LOGGING_LEVEL": "ERROR"} | ({"OMP_NUM_THREADS": str(num_threads)} if num_threads else {})
+        with self._log.open("wb") as log:
+            self._child = Child(worker.__name__, self._folder.name, defaults=defaults, log=log)
+        self.connection = self._child.connection
         self.send((settings, rank))
 
     def send(self, message: Any) -> None:
@@ -54,10 +39,7 @@ class Process:
             self.connection.send(message)
 
     def ending(self) -> str:
-        with suppress(subprocess.TimeoutExpired):
-            self._process.wait(5)
-        status = self._process.returncode or 0
-        how = f"was killed by {signal.Signals(-status).name}" if status < 0 else f"exited with status {status}"
+        how = self._child.ending(timeout=5)
         lines = self._log.read_text(errors="replace").strip().splitlines()
         dump = next((index for index, line in enumerate(lines) if line.startswith("Fatal Python")), len(lines))
         current = next((index for index, line in enumerate(lines) if line.startswith("Current thread")), len(lines))
@@ -65,10 +47,8 @@ class Process:
         return "\n".join([f"the process {how}", *shown])
 
     def kill(self) -> None:
-        if self._process.returncode is None:
-            with suppress(ProcessLookupError):
-                os.killpg(self._process.pid, signal.SIGKILL)  # with any compiler that it has started
-        self._process.wait()
+        self._child.kill()
+        self._child.wait()
 
     def close(self) -> None:
         self.kill()

@@ -29,19 +29,18 @@ TRYING, DONE, PAIR, PORT = "trying", "done", "pair", "port"
 
 def run_check(check: Check, last_input: Callable[[], str] = str) -> Result:
     try:
-        result = Result(check.name, "passed", details=check.run())
+        return Result(check.name, "passed", details=check.run())
     except NeedsTwoRanks:
         raise
     except (Skipped, Unreached) as error:
-        result = Result(check.name, "skipped" if isinstance(error, Skipped) else "unreached", str(error))
+        return Result(check.name, "skipped" if isinstance(error, Skipped) else "unreached", str(error))
     except Failed as error:
-        result = Result(check.name, "failed", f"{error}{_place(error.__cause__)}")
+        return Result(check.name, "failed", f"{error}{_place(error.__cause__)}")
     except Exception as error:
         where = f"\n{smallest(last_input())}" if last_input() else ""
         # A rank's traceback ends with the cause.
         cause = f"{brief(error)} {str(error).splitlines()[-1]}" if isinstance(error, EngineDeadError) else brief(error)
-        result = Result(check.name, "failed", f"it raised {type(error).__name__}: {cause}{where}{_place(error)}")
-    return result
+        return Result(check.name, "failed", f"it raised {type(error).__name__}: {cause}{where}{_place(error)}")
 
 
 def _place(error: BaseException | None) -> str:
