@@ -14,7 +14,8 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from served import SMALL_MODEL, served
+from race import SMALL_MODEL
+from served import served
 
 CAPITALS = dict(
     pair.split(":")

@@ -19,6 +19,8 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+from race import SMALL_MODEL
+
 from fuseplane import LLM, SamplingParams
 from fuseplane.cli.matrix import support_matrix
 from fuseplane.compiler.explain.report import explain
@@ -160,7 +162,7 @@ def print_table(rows: Sequence[Mapping[str, Any]]) -> None:
 def main() -> None:
     parts = ("explain", "levels", "fusions")
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("model", nargs="?", default=SMALL_MODEL)
     parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
     parser.add_argument("--rounds", type=int, default=3, help="of each workload")
     parser.add_argument("--start-rounds", type=int, default=1, help="of each level's cold and warm start")

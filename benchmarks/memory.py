@@ -6,7 +6,7 @@ import resource
 import subprocess
 import sys
 
-from race import MAX_LEN, MAX_SEQS, WORKLOADS, tokens_per_second
+from race import MAX_LEN, MAX_SEQS, SMALL_MODEL, WORKLOADS, tokens_per_second
 
 MIB = 1 << 20
 
@@ -28,7 +28,7 @@ def measure(model: str, workload: str) -> dict[str, int]:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--model", default=SMALL_MODEL)
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=["single", "batch32", "long"])
     parser.add_argument("--worker", help=argparse.SUPPRESS)
     args = parser.parse_args()

@@ -7,6 +7,8 @@ import time
 from pathlib import Path
 from typing import Any
 
+from race import SMALL_MODEL
+
 from fuseplane import LLM, SamplingParams
 
 BLOCK_SIZES = (8, 16, 32, 64)
@@ -130,7 +132,7 @@ def draw(path: Path, packed: dict[int, dict[str, float]], seconds: dict[bool, li
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--model", default=SMALL_MODEL)
     parser.add_argument(
         "--rounds", type=int, default=30, help="of the test in which nothing is shared, once the cache is full"
     )

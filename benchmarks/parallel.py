@@ -13,7 +13,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import torch
-from race import MAX_LEN, MAX_SEQS, WORKLOADS, tokens_per_second
+from race import MAX_LEN, MAX_SEQS, SMALL_MODEL, WORKLOADS, tokens_per_second
 
 from fuseplane import LLM, ops
 from fuseplane.backend import TOKENS, Placement, Site, TensorSpec
@@ -88,7 +88,7 @@ def compare_engines(model: str, workloads: list[str], rounds: int) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--model", default=SMALL_MODEL)
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=["single", "prefill", "batch8", "batch32"])
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--worker", nargs=3, type=int, help=argparse.SUPPRESS)

@@ -14,7 +14,7 @@ import tempfile
 from pathlib import Path
 from pydoc_data.topics import topics
 
-from race import MAX_LEN, MAX_SEQS, tokens_per_second
+from race import MAX_LEN, MAX_SEQS, SMALL_MODEL, tokens_per_second
 
 from fuseplane import LLM, SamplingParams
 from fuseplane.backend import QuantScheme, WeightScheme
@@ -72,7 +72,7 @@ def peer_perplexity(program: str, gguf: Path, text: str, num_windows: int) -> fl
 def main() -> None:
     ONLINE_SCHEMES.update({name: (scheme, None) for name, scheme in CHECKPOINT_SCHEMES.items()})
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--model", default=SMALL_MODEL)
     parser.add_argument("--schemes", nargs="*", choices=ONLINE_SCHEMES, default=list(ONLINE_SCHEMES))
     parser.add_argument("--text", type=Path)
     parser.add_argument("--windows", type=int, default=32)

@@ -14,7 +14,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from race import machine_limits
+from race import SMALL_MODEL, machine_limits
 
 from fuseplane import LLM, AsyncLLM, SamplingParams, TokensPrompt
 from fuseplane.engine.engine import Engine
@@ -160,7 +160,7 @@ PARTS = {part.__name__: part for part in (python_share, growth, neighbours, star
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--model", default=SMALL_MODEL)
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
     args = parser.parse_args()
     for name in args.parts:

@@ -9,8 +9,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-
 
 @contextmanager
 def served(model: str, *flags: str) -> Iterator[int]:

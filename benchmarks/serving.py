@@ -22,6 +22,8 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import IO, Any
 
+from race import SMALL_MODEL
+
 from fuseplane.cli.bench_serve import ServeBenchSettings, make_workload
 
 FUSEPLANE = [sys.executable, "-m", "fuseplane"]
@@ -97,7 +99,7 @@ def one_round(args: argparse.Namespace, seed: int, log: IO[str]) -> dict[str, di
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--model", default=SMALL_MODEL)
     parser.add_argument("--llama-server", help="the program; without it, only Fuseplane runs")
     parser.add_argument("--gguf", help="the same model, for llama-server")
     parser.add_argument("--streams", type=int, default=32)

@@ -15,7 +15,8 @@ from collections import Counter
 from contextlib import closing
 from typing import Any
 
-from served import SMALL_MODEL, served
+from race import SMALL_MODEL
+from served import served
 
 TINY = {"num_hidden_layers": 1, "hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 2}
 TINY |= {"num_key_value_heads": 1}

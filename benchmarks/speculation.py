@@ -8,6 +8,8 @@ import time
 from pydoc_data.topics import topics
 from typing import Any
 
+from race import SMALL_MODEL
+
 from fuseplane import LLM, SamplingParams
 
 _PASSAGES = [" ".join(topics[name].split()[:110]) for name in ("objects", "exceptions")]
@@ -39,7 +41,7 @@ def run(llm: LLM, prompt: str, params: SamplingParams) -> tuple[list[int], float
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
-    parser.add_argument("--draft", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="'' leaves it out")
+    parser.add_argument("--draft", default=SMALL_MODEL, help="'' leaves it out")
     parser.add_argument("--temperature", type=float, default=0)
     parser.add_argument("--rounds", type=int, default=2)
     args = parser.parse_args()

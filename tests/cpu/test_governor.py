@@ -1,7 +1,7 @@
 """The thread count beside other processes, on made-up clocks."""
 
-from fuseplane import SamplingParams
 from fuseplane_cpu.governor import ThreadGovernor
+from support.requests import complete, greedy, tokens
 
 
 def counts(governor, cores_given, windows):
@@ -40,10 +40,9 @@ def test_only_the_default_count_is_governed(make_llm, tiny_llama, monkeypatch):
     assert given.engine.runner.runtime.governor is None
 
     llm = make_llm(tiny_llama)
-    runtime, prompt = llm.engine.runner.runtime, {"prompt_token_ids": [1, 2, 3]}
+    runtime = llm.engine.runner.runtime
     monkeypatch.setattr(runtime.governor, "observe", lambda *_: None)
     runtime.governor.count = 1
-    params = SamplingParams(temperature=0, max_tokens=4, ignore_eos=True)
-    alone, together = (one.generate(prompt, params, use_tqdm=False)[0].outputs[0].token_ids for one in (llm, given))
+    alone, together = (complete(one, tokens([1, 2, 3]), greedy(4)).token_ids for one in (llm, given))
     assert alone == together
     assert runtime._threads[-1] == 1

@@ -25,9 +25,9 @@ def model(tmp_path_factory):
     return write_config(tmp_path_factory.mktemp("model"), num_hidden_layers=1, vocab_size=64, **SIZES)
 
 
-def run(llm):
+def run(llm, seed=0):
     """Steps of 10 and 5 tokens that mix prompts with decode, then decode for 3, 2 and 1 sequences."""
-    prompts = [{"prompt_token_ids": random_ids(count, count, 64)} for count in (7, 1, 5)]
+    prompts = [{"prompt_token_ids": random_ids(count, count + seed, 64)} for count in (7, 1, 5)]
     params = [
         SamplingParams(max_tokens=3, temperature=0, ignore_eos=True),
         SamplingParams(max_tokens=4, seed=1, top_p=0.8, repetition_penalty=1.5, ignore_eos=True),
@@ -39,8 +39,10 @@ def run(llm):
 
 
 def is_right(llm, make_llm, model):
-    (tokens, logits), expected = run(llm), run(make_llm(model, emulate=True, optimization_level=0, **SETTINGS))
-    return tokens == expected[0] and torch.allclose(logits, expected[1], atol=1e-4)
+    """Twice, for most sizes are recorded by their first step."""
+    reference = make_llm(model, emulate=True, optimization_level=0, **SETTINGS)
+    runs = ((run(llm, seed), run(reference, seed)) for seed in (0, 100))
+    return all(ours[0] == theirs[0] and torch.allclose(ours[1], theirs[1], atol=1e-4) for ours, theirs in runs)
 
 
 def graphs_of(llm):
