@@ -150,6 +150,8 @@ def quantize(fault, x, scheme, scale):
         raise RuntimeError("an illegal address was met")
     if fault == "inverted scale" and scale is not None:
         scale = 1 / scale
+    if fault == "scale a little too large" and scale is not None:
+        scale = scale * 1.25
     if fault == "no clamp" and scheme.variant == "int8_static":
         return (x.float() / scale).round().int().to(torch.int8), x.new_empty(len(x), 0, dtype=torch.float32)
     codes, scales = ops.quantize(x, scheme, scale)

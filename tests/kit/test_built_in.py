@@ -14,14 +14,19 @@ test_a_sample_of_cuda_sm100 = conformance(platform="cuda_sm100", only=["linear/f
 test_a_sample_of_rocm = conformance(platform="rocm_gfx942", only=["linear/aiter_fp8_linear"], **EMULATED)
 
 test_cpu = slow(conformance(platform="cpu"))
-# The Triton kernels are shared, so one platform has them all, and each other has what is its own.
-OWN = ["kernel/triton*", "kernel/TRITON*", "cell/*/fp8_group", "attention/*/swaps", "capture/FULL_AND_PIECEWISE"]
-FLASHINFER = ["kernel/flashinfer*", "linear/flashinfer*", "*/FLASHINFER*", "cell/*/*nvfp4"]
-AITER = ["kernel/aiter*", "linear/aiter*", "*/ROCM*", "cell/fuse_act_*", "cell/*mla*"]
-test_cuda_sm80 = slow(conformance(platform="cuda_sm80", only=["cell", "linear/triton_weight*"], sample=8, **EMULATED))
-test_cuda_sm90 = slow(conformance(platform="cuda_sm90", without=["flashinfer"], only=OWN, **EMULATED))
-test_cuda_sm100 = slow(conformance(platform="cuda_sm100", only=FLASHINFER, skip=["invariance"], **EMULATED))
-test_rocm = slow(conformance(platform="rocm_gfx942", only=AITER, skip=["invariance"], **EMULATED))
+test_cuda_sm80 = slow(conformance(platform="cuda_sm80", **EMULATED))
+test_cuda_sm90 = slow(conformance(platform="cuda_sm90", without=["flashinfer"], **EMULATED))
+test_cuda_sm100 = slow(conformance(platform="cuda_sm100", **EMULATED))
+test_rocm_gfx942 = slow(conformance(platform="rocm_gfx942", **EMULATED))
+
+# Each of these differs from a run above in a few kernels, and has the checks that reach those.
+FP8 = ["linear/*/fp8*", "cell/*/fp8*", "model/*/fp8*"]
+FLASHINFER = ["kernel/flashinfer*", "linear/flashinfer*", "*/FLASHINFER*"]
+TRITON_GEMM = {"additional_config": {"rocm": {"use_triton_gemm": True}}, "only": ["linear/aiter_triton_gemm"]}
+test_cuda_sm89 = slow(conformance(platform="cuda_sm89", only=FP8, **EMULATED))
+test_flashinfer_on_cuda_sm90 = slow(conformance(platform="cuda_sm90", only=FLASHINFER, **EMULATED))
+test_rocm_gfx950 = slow(conformance(platform="rocm_gfx950", only=FP8, **EMULATED))
+test_aiters_triton_gemm = slow(conformance(platform="rocm_gfx942", **TRITON_GEMM, **EMULATED))
 
 
 @slow

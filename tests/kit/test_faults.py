@@ -47,6 +47,7 @@ FAULTS = [
     ("rows in the step's order", "engine/prompt_logprobs", "positions are wrong"),
     ("ignored window", "model/Mistral/16", "positions are wrong"),
     ("inverted scale", "model/Llama/fp8_static", "positions are wrong"),
+    ("scale a little too large", "model/Llama/fp8_static", "off on average"),
     ("residual left out", "level/2", "positions are wrong"),
 ]
 # These exist only with their fault. The CPU's own claims of invariance are the ones that pass.

@@ -46,6 +46,7 @@ SCHEMES: dict[str, dict[str, Any] | None] = {
     "nvfp4": {"quant_method": "modelopt", "quant_algo": "NVFP4", "ignore": ["lm_head"]},
     "mxfp4": {"quant_method": "mxfp4"},  # of experts only
 }
+_EXPERTS = ("num_experts", "n_routed_experts", "num_local_experts")
 _WIDTHS = ("hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads", "head_dim")
 _LATENT_WIDTHS = ("q_lora_rank", "kv_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim")
 _SIZES = {
@@ -64,6 +65,7 @@ class Case:
     block_size: int = 16
     fp8_cache: bool = False
     num_layers: int = 1
+    picks_experts: bool = True  # otherwise each token weighs them all
 
     def __str__(self) -> str:
         scheme = [] if self.scheme == "16" else [self.scheme]
@@ -76,6 +78,10 @@ class Case:
         """The smallest and plainest first."""
         return ("odd", "round", "wide", "full").index(self.size), self.scheme != "16"
 
+    @property
+    def quantises_activations(self) -> bool:
+        return self.fp8_cache or self.scheme.startswith(("fp8", "int8", "nvfp4"))
+
     def config(self, seed: int) -> dict[str, Any]:
         plain, latent = _odd_sizes(seed) if self.size == "odd" else _SIZES[self.size]
         values: dict[str, Any] = dict(zip((*_WIDTHS, *_LATENT_WIDTHS), (*plain, *latent), strict=True))
@@ -83,6 +89,9 @@ class Case:
         if self.family == "GptOss":  # as in the real one, no kernel's multiple divides the hidden size
             values["hidden_size"] += 64
             values["intermediate_size"] = values["moe_intermediate_size"]
+        values |= FAMILIES[self.family]
+        if not self.picks_experts and (count := next((values[name] for name in _EXPERTS if name in values), None)):
+            values |= {"num_experts_per_tok": count, "topk_group": values.get("n_group")}
         return values | {
             "architectures": [f"{self.family}ForCausalLM"],
             "quantization_config": SCHEMES[self.scheme],
@@ -91,7 +100,6 @@ class Case:
             "first_k_dense_replace": self.num_layers - 1,
             "max_position_embeddings": MAX_TOKENS,
             "rms_norm_eps": 1e-5,
-            **FAMILIES[self.family],
         }
 
 
@@ -114,6 +122,7 @@ FEW = (
     Case("Llama", "int8_token"),
     Case("Llama", "nvfp4", fp8_cache=True),
     Case("DeepseekV3", "fp8_token", size="wide"),
+    Case("DeepseekV3", "fp8_static", size="wide"),
     Case("Qwen3Moe", "int4"),
 )
 

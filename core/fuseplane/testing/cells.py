@@ -4,8 +4,10 @@ from collections.abc import Iterator, Sequence
 from itertools import product
 from typing import Any
 
+from fuseplane import ops
 from fuseplane.backend import Cell
 from fuseplane.compiler.account import SiteReport
+from fuseplane.compiler.fusions import sequence_parallel
 from fuseplane.config.compilation import FUSION_FLAGS
 from fuseplane.testing import steps
 from fuseplane.testing.cases import Case
@@ -52,12 +54,16 @@ def _firings(
     """Alone and on one rank, if it fires so. Its flag has only this cell, so that no other can take the credit."""
     ranks = (2,) if cell.flag in COLLECTIVE_FLAGS else (1, 2) if may_be_collective(cell.flag) else (1,)
     others = tuple(flag for flag in subject.flags if flag != cell.flag and flag not in COLLECTIVE_FLAGS)
+    # Sequence parallelism takes every site or none, and nothing quantises the last norm's result.
+    needs_plain = cell.flag == sequence_parallel.FLAG and cell.variant != "16"
+    kept = (cell.flag, cell.variant, *["16"] * needs_plain)
     for num_ranks, helpers in product(ranks, ((), others) if cell.flag not in FUSION_FLAGS else [()]):
-        variation = Variation((cell.flag, *helpers), num_ranks, None, (cell.flag, cell.variant), assumes_libraries)
+        variation = Variation((cell.flag, *helpers), num_ranks, None, kept, assumes_libraries)
         has_fired = False
         for case in _cases(subject, cell):
             plan = subject.plan(case, variation)
             sites = [site for site in plan.sites if site.fusion == cell.flag] if plan else []
+            sites = [site for site in sites if not needs_plain or ops.quantize.name in site.ops]
             reasons += [site.reason for site in sites if site.outcome == "declined"]
             if fused := [site for site in sites if site.outcome == "fused"]:
                 has_fired = True

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from statistics import fmean
 from typing import Any
 
 import torch
@@ -27,7 +28,9 @@ ALONE = steps.spans_of((2, 4))
 TOGETHER = steps.spans_of((14, 18), (4, 6), (0, 3))
 MANY = steps.spans_of((43, 52), (14, 35), (4, 6), (0, 3), (30, 36))
 SMALL_STEPS = {"max_num_batched_tokens": 32, "max_num_seqs": 4}  # prompts are chunked, and little is recorded
-# The largest error of a row of logits, as a share of their spread. A coarse code that flips moves them further.
+# The error of a row of logits, as a share of their spread. Where activations are quantised, any other rounding draws
+# all later codes afresh. The reference in float16 is then this far from itself in bfloat16, on average and at worst:
+# int8 0.04 and 0.08, FP8 0.11 and 0.22, NVFP4 0.32 and 0.56. So there it bounds the mean, and twice it bounds each row.
 _TOLERANCES = {"float32": 2e-3, "float16": 0.015, "bfloat16": 0.06, "int": 0.08, "fp8": 0.16, "nvf": 0.45}
 
 
@@ -51,6 +54,8 @@ def hold_engine(
     scores_prompts: bool = True,
     tolerance: float | None = None,
 ) -> Details:
+    if case.quantises_activations:  # so coarse a rounding would give many tokens other experts
+        case = replace(case, picks_experts=False)
     shown = ", ".join(f"{name}={value}" for name, value in settings.items())
     title = f"{case} of {case.num_layers} layer{'s' * (case.num_layers > 1)}\nwith {shown}"
     tried = tried or subject.effort([TOGETHER], [ALONE, MANY], [ALONE, MANY])
@@ -59,7 +64,7 @@ def hold_engine(
     with engine(subject, case, **settings) as ours, engine(subject, case, emulate=True, optimization_level=0) as theirs:
 
         def trial(spans: Spans) -> None:
-            _compare(ours, theirs, spans, tolerance, scores_prompts)
+            _judge(_errors(ours, theirs, spans, scores_prompts), tolerance, case, ours)
 
         ran, stats = hold(subject, title, trial, tried, describe, most_cuts=12), ours.get_stats()
     if stats.num_held_blocks:
@@ -78,7 +83,8 @@ def _tolerance(case: Case) -> float:
     return max(_TOLERANCES.get(kind, 0) for kind in kinds)
 
 
-def _compare(ours: LLM, theirs: LLM, spans: Spans, tolerance: float, scores_prompts: bool) -> None:
+def _errors(ours: LLM, theirs: LLM, spans: Spans, scores_prompts: bool) -> list[tuple[float, str]]:
+    """At each position, with its name."""
     size = ours.engine.model.config.vocab_size
     scoring = {"logprobs": size, "prompt_logprobs": size} if scores_prompts else {}
     wanted = [_greedy(end - first, **scoring) for _, first, end in spans]
@@ -101,15 +107,22 @@ def _compare(ours: LLM, theirs: LLM, spans: Spans, tolerance: float, scores_prom
             off = off.maximum((actual - expected).square().mean(1).sqrt() / spread)
         places = (f"position {position} of request {span.seq}" for position in range(len(off)))
         errors += zip(off.nan_to_num(torch.inf, torch.inf).tolist(), places, strict=True)
+    return errors
+
+
+def _judge(errors: list[tuple[float, str]], tolerance: float, case: Case, ours: LLM) -> None:
     # Rounding may give a token another expert, and then its logits are far from the reference's.
     has_experts = any(getattr(weight, "num_experts", 0) for weight in ours.engine.plan.weights)
-    excused = 1 + len(errors) // 6 if has_experts else 0
-    wrong = [one for one in errors if one[0] > tolerance]
+    excused = 1 + len(errors) // 6 if has_experts and case.picks_experts else 0
+    limit = tolerance * (1 + case.quantises_activations)
+    wrong = [one for one in errors if one[0] > limit]
     if len(wrong) > excused or any(error == torch.inf for error, _ in wrong):
         raise Failed(
             f"the logits or the token chosen after {wrong[0][1]} are off by {wrong[0][0]:.3g} of the logits' spread, "
-            f"where {tolerance:g} is allowed; {len(wrong)} of {len(errors)} positions are wrong"
+            f"where {limit:g} is allowed; {len(wrong)} of {len(errors)} positions are wrong"
         )
+    if case.quantises_activations and (mean := fmean(error for error, _ in errors)) > tolerance:
+        raise Failed(f"the logits are off on average by {mean:.3g} of their spread, where {tolerance:g} is allowed")
 
 
 def _prompts(spans: Spans, vocab_size: int) -> list[list[int]]:

@@ -33,7 +33,7 @@ class Variation:
     flags: tuple[str, ...] = ()
     num_ranks: int = 1
     favourite: str | None = None  # an attention backend or a linear kernel, put before all others
-    cell: tuple[str, str] | None = None  # its flag has no other
+    cells: tuple[str, ...] = ()  # a flag, and the only variants that it has
     assumes_libraries: bool = False
 
 
@@ -177,9 +177,9 @@ def _varied(plugins: Plugins, variation: Variation) -> Plugins:
         found = plugins.collect(hook, *args)
         if hook in ("fuseplane_attention_backends", "fuseplane_linear_kernels"):
             return [replace(one, priority=_FIRST) if one.name == variation.favourite else one for one in found]
-        if hook == "fuseplane_fusion_support" and variation.cell:
-            flag, variant = variation.cell
-            return [cell for cell in found if cell.flag != flag or cell.variant == variant]
+        if hook == "fuseplane_fusion_support" and variation.cells:
+            flag, *variants = variation.cells
+            return [cell for cell in found if cell.flag != flag or cell.variant in variants]
         return found
 
     varied = copy(plugins)
