@@ -26,6 +26,13 @@ def test_a_thread_that_shares_its_core_is_left_out_until_the_core_is_free():
     assert counts(governor, lambda count: count, 50)[-15:] == [8] * 15
 
 
+def test_long_steps_do_not_prolong_the_time_on_fewer_threads():
+    governor = ThreadGovernor(2)
+    assert counts(governor, lambda _: 1.5, 4) == [2, 2, 2, 1]
+    governor.observe(1.0, 1.0)
+    assert governor.count == 2
+
+
 def test_threads_follow_a_shrunken_set_of_cores():
     assert counts(ThreadGovernor(8), lambda count: min(count, 2) * 0.98, 5) == [8, 8, 8, 2, 2]
 

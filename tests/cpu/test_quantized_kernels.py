@@ -9,7 +9,7 @@ from fuseplane import ops
 from fuseplane.backend import LinearTensors, LinearWeight, QuantScheme, WeightScheme
 from fuseplane.reference.linear import REFERENCE_LINEAR
 from fuseplane_cpu.linear import fused_linear
-from support.native import activations, assert_rounding_apart
+from support.native import Kernels, activations, assert_rounding_apart
 
 INTEGERS = {
     "int8 rows": WeightScheme("int8"),
@@ -87,6 +87,20 @@ def test_integer_products_are_exact(kernels, scheme):
         assert_rounding_apart(whole, ops.linear(x, reference, torch.float32), None if native.in_integers else x.dtype)
         for rows in range(14):
             assert torch.equal(native(x[:rows], torch.float32), whole[:rows])
+
+
+@pytest.mark.parametrize("scheme", [None, *INTEGERS])
+@pytest.mark.parametrize("four_streams", [False, True])
+def test_a_lone_row_has_its_bits_in_a_batch_on_any_processor(isa, scheme, four_streams):
+    for num_threads, width in [(1, 96), (2, 32), (2, 288), (3, 352)]:
+        kernels = Kernels(isa, num_threads)
+        kernels.runtime.prefers_four_streams = four_streams
+        name = "cpu_linear_int" if scheme else "cpu_linear"
+        native, _ = both(kernels, name, INTEGERS.get(scheme), torch.bfloat16, 160, (width,), has_bias=True)
+        x, norm = activations(3, 160, torch.bfloat16), {"norm_weight": torch.randn(160).bfloat16(), "eps": 0.1}
+        for folded in ({}, norm | {"gated": True}):
+            whole, alone = (kernels.run(fused_linear, x=rows, weight=native, **folded) for rows in (x, x[:1]))
+            assert torch.equal(alone, whole[:1])
 
 
 @pytest.mark.parametrize("scheme", ["int4", "int8 rows", "int4 act-order"])

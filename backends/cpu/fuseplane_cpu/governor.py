@@ -27,14 +27,16 @@ class ThreadGovernor:
 
     def _judge(self, cores: float) -> None:
         is_starved = cores < self.count - _STARVED_CORES
-        self._left -= 1
         if self.count < self._most:
+            self._left -= int(self._seconds / _WINDOW_SECONDS)  # a prompt's step outlasts many windows
             if is_starved:  # then every core is shared, and more threads win more of them
                 self.count, self._left = self._most, _LONGEST_HOLD
-            elif not self._left:
+            elif self._left <= 0:
                 self.count, self._left = self._most, 1
         elif not is_starved:
             self._hold, self._left = _SHORTEST_HOLD, _PATIENCE
-        elif not self._left:
+        elif self._left > 1:
+            self._left -= 1
+        else:
             self.count, self._left = max(1, int(cores + _STARVED_CORES / 2)), self._hold
             self._hold = min(2 * self._hold, _LONGEST_HOLD)

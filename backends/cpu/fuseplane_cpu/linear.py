@@ -71,7 +71,8 @@ class Panels(PackedLinear):
         num_heads: int = 0,
     ) -> Instruction:
         product = (matrix(x), matrix(out), self.fields, self.in_integers, out.dtype == torch.float32, x_scales)
-        return Instruction("linear", num_rows, product, before, matrix(residual), gate, grouping, self.order, num_heads)
+        layout = (grouping, self.order, num_heads, self.runtime.prefers_four_streams)
+        return Instruction("linear", num_rows, product, before, matrix(residual), gate, layout)
 
     def _product(self, x: Tensor, out_dtype: torch.dtype, **options: Any) -> Tensor:
         out = torch.empty(

@@ -32,6 +32,8 @@ class CpuRuntime(Runtime):
         rank, num_ranks = device.placement.local_rank, device.placement.local_size
         own = Limits().cores_of_rank(rank, num_ranks) if num_ranks > 1 and hasattr(os, "sched_setaffinity") else []
         self._cpus = [cpu for core in own for cpu in core.cpus]
+        # One row's weights come faster in four streams than in two on Zen 3. On Intel, two already fill the bandwidth.
+        self.prefers_four_streams = Limits().processor_name().startswith("AMD")
         self.arena = Arena()
         self._workspaces: dict[str, torch.Tensor] = {}
 

@@ -8,6 +8,7 @@ constexpr int kChunk = 256;
 
 template <class F>
 struct PagedValues {
+  static constexpr int kCount = 2;
   const Stored<F>* const* pages;
   long offsets[2];
   int block_shift;

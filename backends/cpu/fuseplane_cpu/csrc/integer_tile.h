@@ -47,19 +47,19 @@ struct IntegerRun {
   }
 };
 
-// Adds one run's products to `sums`. `w` points at the run in two vectors' worth of columns.
-template <int kBits, int kRows>
-INLINE void accumulate_run(Ints (&sums)[kRows][2], const IntegerRun* x, const char* const (&w)[2]) {
+// Adds one run's products to `sums`. `w` points at the run in each vector's columns.
+template <int kBits, int kRows, int kVectors>
+INLINE void accumulate_run(Ints (&sums)[kRows][kVectors], const IntegerRun* x, const char* const (&w)[kVectors]) {
   auto all = [&](auto body) {
     UNROLL for (int quad = 0; quad < kRun / 4; quad++) {
-      Bits weights[2];
-      UNROLL for (int v = 0; v < 2; v++) {
+      Bits weights[kVectors];
+      UNROLL for (int v = 0; v < kVectors; v++) {
         const Bits word = load<Bits>(w[v] + quad * kBits / 8 * kStepBytes);
         weights[v] = kBits == 8 ? word ^ kInt8Offset * 0x01010101u : word >> quad % 2 * 4 & 0x0f0f0f0f;
       }
       UNROLL for (int r = 0; r < kRows; r++) {
         const Bits values = Bits{} + load<uint32_t>(x[r].codes + 4 * quad);
-        UNROLL for (int v = 0; v < 2; v++) body(r, v, weights[v], values);
+        UNROLL for (int v = 0; v < kVectors; v++) body(r, v, weights[v], values);
       }
     }
   };
@@ -73,40 +73,40 @@ INLINE void accumulate_run(Ints (&sums)[kRows][2], const IntegerRun* x, const ch
       pin(sums[r][v] += dot_short_pairs(pairs, Shorts{} + 1));
     });
   } else {
-    Shorts halves[kRows][2] = {};  // 16 products of at most 15 * 127
+    Shorts halves[kRows][kVectors] = {};  // 16 products of at most 15 * 127
     all([&](int r, int v, Bits weights, Bits values) { pin(halves[r][v] += dot_byte_pairs(weights, values)); });
-    UNROLL for (int r = 0; r < kRows; r++) UNROLL for (int v = 0; v < 2; v++) sums[r][v] += dot_short_pairs(halves[r][v], Shorts{} + 1);
+    UNROLL for (int r = 0; r < kRows; r++) UNROLL for (int v = 0; v < kVectors; v++) sums[r][v] += dot_short_pairs(halves[r][v], Shorts{} + 1);
   }
 #endif
 }
 
-// out[row][0..32) = x[row] . the two panels, where `x` is [run][row].
-template <int kBits, bool kHasZeros, int kRows>
+// out[row] = x[row] . the panels, where `x` is [run][row].
+template <int kBits, bool kHasZeros, int kRows, int kCount>
 __attribute__((noinline)) void integer_tile_of(
-    const IntegerRun* x, const Weight& weight, const long (&panels)[2], Lookahead ahead, float* out) {
+    const IntegerRun* x, const Weight& weight, const long (&panels)[kCount], Lookahead ahead, float* out) {
   constexpr int kPerPanel = kPanel / kLanes, kRunBytes = kRun * kPanel * kBits / 8;
+  constexpr int kVectors = kCount == 2 ? 2 : kCount * kPerPanel;
   const Weight w = weight;
   const long num_runs = ceil_div(w.in_features, kRun), runs_per_group = ceil_div(w.group_size, kRun);
-  UNROLL for (int i = 0; i < kRows * 2 * kPanel; i += kLanes) store(out + i, Vec{});
-  UNROLL for (int first = 0; first < 2 * kPerPanel; first += 2) {
-    const char* codes[2];
-    long places[2];
-    UNROLL for (int v = 0; v < 2; v++) {
+  UNROLL for (int i = 0; i < kRows * kCount * kPanel; i += kLanes) store(out + i, Vec{});
+  UNROLL for (int first = 0; first < kCount * kPerPanel; first += kVectors) {
+    const char* codes[kVectors];
+    long places[kVectors];
+    UNROLL for (int v = 0; v < kVectors; v++) {
       const long panel = panels[(first + v) / kPerPanel], column = (first + v) % kPerPanel * kLanes;
       codes[v] = w.data + panel * num_runs * kRunBytes + 4 * column;
       places[v] = panel * w.num_groups * kPanel + column;
     }
     const IntegerRun* rows = x;
     for (long run = 0, left = runs_per_group; run < num_runs; run++, rows += kRows) {
-      UNROLL for (int v = 0; v < 2; v++) {
+      UNROLL for (int v = 0; v < kVectors; v++) {
         if ((first + v) % kPerPanel == 0) {
           ahead.steps((first + v) / kPerPanel, kRunBytes / kStepBytes, kRows <= 4);
           __builtin_prefetch(w.scales + (places[v] + 32 * kPanel) * w.scale_bytes(), 0, 2);
         }
       }
-      const Vec scales[2] = {w.scales_at(places[0]), w.scales_at(places[1])};
-      Ints sums[kRows][2];
-      UNROLL for (int v = 0; v < 2; v++) {
+      Ints sums[kRows][kVectors];
+      UNROLL for (int v = 0; v < kVectors; v++) {
         if constexpr (kHasZeros) {
           const Shorts zeros = (Shorts)(w.zeros_at<kBits>(places[v]) + (kBits == 8 ? kInt8Offset : 0));
           UNROLL for (int r = 0; r < kRows; r++) sums[r][v] = dot_short_pairs(zeros, (Shorts)(Ints{} + rows[r].correction));
@@ -115,25 +115,29 @@ __attribute__((noinline)) void integer_tile_of(
         }
       }
       accumulate_run<kBits>(sums, rows, codes);
+      Vec scales[kVectors];
+      UNROLL for (int v = 0; v < kVectors; v++) scales[v] = w.scales_at(places[v]);
       float* totals = opaque(out);
       UNROLL for (int r = 0; r < kRows; r++) {
         const Vec row_scale = splat(rows[r].scale);
-        UNROLL for (int v = 0; v < 2; v++) {
-          float* total = totals + r * 2 * kPanel + (first + v) * kLanes;
+        UNROLL for (int v = 0; v < kVectors; v++) {
+          float* total = totals + r * kCount * kPanel + (first + v) * kLanes;
           store(total, multiply_add(to_floats(sums[r][v]), scales[v] * row_scale, load<Vec>(total)));
         }
       }
-      codes[0] += kRunBytes, codes[1] += kRunBytes;
-      if (--left == 0) left = runs_per_group, places[0] += kPanel, places[1] += kPanel;
+      UNROLL for (int v = 0; v < kVectors; v++) codes[v] += kRunBytes;
+      if (--left > 0) continue;
+      left = runs_per_group;
+      UNROLL for (int v = 0; v < kVectors; v++) places[v] += kPanel;
     }
   }
 }
 
-template <int kRows = kIntegerRows>
-INLINE void integer_tile(int rows, const IntegerRun* x, const Weight& w, const long (&panels)[2], Lookahead ahead, float* out) {
+template <int kRows, int kCount>
+INLINE void integer_tile(int rows, const IntegerRun* x, const Weight& w, const long (&panels)[kCount], Lookahead ahead, float* out) {
   if (rows == kRows) {
-    if (w.element == kInt4) (w.zeros ? integer_tile_of<4, true, kRows> : integer_tile_of<4, false, kRows>)(x, w, panels, ahead, out);
-    else (w.zeros ? integer_tile_of<8, true, kRows> : integer_tile_of<8, false, kRows>)(x, w, panels, ahead, out);
+    if (w.element == kInt4) (w.zeros ? integer_tile_of<4, true, kRows, kCount> : integer_tile_of<4, false, kRows, kCount>)(x, w, panels, ahead, out);
+    else (w.zeros ? integer_tile_of<8, true, kRows, kCount> : integer_tile_of<8, false, kRows, kCount>)(x, w, panels, ahead, out);
   } else if constexpr (kRows > 1) {
     integer_tile<kRows - 1>(rows, x, w, panels, ahead, out);
   }

@@ -10,7 +10,8 @@ namespace {
 
 // A thread keeps one block of rows in its cache while the weights stream past.
 constexpr long kBlockBytes = 256 << 10, kMinBlockRows = kExpertBlockRows, kMaxBlockRows = 192;
-constexpr long kLeadBytes = 2048;  // how far ahead a tile asks for weights that it alone will read
+// How far ahead a tile asks for weights that it alone will read, in two streams and in four.
+constexpr long kLeadBytes = 2048, kShortLeadBytes = 512;
 
 enum Gate { kNoGate, kSilu, kClamped };
 
@@ -27,6 +28,7 @@ struct LinearArguments {
   Grouping grouping;
   const int32_t* order;  // act-order: [expert][depth], the input that each depth multiplies; may be null
   int64_t num_heads;  // each multiplies its own slice of every row by its own weight, as if it were an expert
+  int64_t prefers_four_streams;
 };
 
 // The two kinds of product. Each prepares a tile of rows, opens a pair of panels, and multiplies them.
@@ -56,6 +58,11 @@ struct FloatProduct {
   void multiply(int rows, const char* x, const long (&)[2], Lookahead ahead, float* sums) const {
     tile<F>(rows, reinterpret_cast<const Operand<F>*>(x), a.weight.depth<F>(), open_panels, kRun, ahead, sums, 2L * kPanel);
   }
+  void multiply_four(const char* x, const long (&panels)[4], Lookahead ahead, float* sums) const {
+    WholePanels<F, 4> dense;
+    for (int i = 0; i < 4; i++) dense.start[i] = reinterpret_cast<const Stored<F>*>(a.weight.panel<F>(panels[i]));
+    tile_of<F, 1>(reinterpret_cast<const Operand<F>*>(x), a.weight.depth<F>(), dense, kRun, ahead, sums, 0);
+  }
 };
 
 #if !defined(ISA_PORTABLE)
@@ -80,7 +87,10 @@ struct IntegerProduct {
   }
   void open(const long (&)[2], char*) {}
   void multiply(int rows, const char* x, const long (&panels)[2], Lookahead ahead, float* sums) const {
-    integer_tile(rows, reinterpret_cast<const IntegerRun*>(x), a.weight, panels, ahead, sums);
+    integer_tile<kRows>(rows, reinterpret_cast<const IntegerRun*>(x), a.weight, panels, ahead, sums);
+  }
+  void multiply_four(const char* x, const long (&panels)[4], Lookahead ahead, float* sums) const {
+    integer_tile<1>(1, reinterpret_cast<const IntegerRun*>(x), a.weight, panels, ahead, sums);
   }
 };
 #endif
@@ -97,9 +107,13 @@ INLINE RowReader<F> input_row(const LinearArguments& a, long row, long expert, S
   return RowReader<F>(spare, width, Norm{});
 }
 
+INLINE void fetch(const void* from, long bytes) {
+  for (long byte = 0; byte < bytes; byte += 64) __builtin_prefetch(static_cast<const char*>(from) + byte, 0, 2);
+}
+
 template <class F>
 INLINE void fetch_row(const LinearArguments& a, long row) {
-  for (long k = 0; k < a.weight.in_features; k += 64 / sizeof(Stored<F>)) __builtin_prefetch(a.x.row<F>(row) + k, 0, 2);
+  fetch(a.x.row<F>(row), a.weight.in_features * sizeof(Stored<F>));
 }
 
 INLINE Vec gated(const LinearArguments& a, Vec gate, Vec up) {
@@ -144,6 +158,37 @@ INLINE void fetch_results(const LinearArguments& a, long first_row, int rows, lo
   }
 }
 
+// A lone row waits only for memory. Each half of a thread's share of the pairs gives it two streams.
+template <class F, class Product>
+void run_in_four_streams(const LinearArguments& a, Product& product, char* operand, Stored<F>* reordered, Worker& worker) {
+  const long num_pairs = a.weight.num_pairs(), per_thread = ceil_div(num_pairs, 2 * worker.count);
+  // The streams start while the row is prepared.
+  fetch_row<F>(a, 0);
+  if (a.norm.weight) fetch(a.norm.weight, a.weight.in_features * sizeof(Stored<F>));
+  const long own = worker.share_start(num_pairs, worker.index);
+  for (long panel : {own, own + per_thread, num_pairs + own, num_pairs + own + per_thread})
+    fetch(a.weight.panel<F>(panel), kShortLeadBytes);
+  product.prepare(input_row<F>(a, 0, 0, reordered), 0, 1, 0, operand);
+  worker.for_each(per_thread * worker.count, [&](long task) {
+    const int owner = task / per_thread;
+    const long start = worker.share_start(num_pairs, owner), end = worker.share_start(num_pairs, owner + 1);
+    const long first = start + task % per_thread, second = first + per_thread;
+    if (first >= end) return;
+    const long panels[4] = {first, num_pairs + first, second, num_pairs + second};
+    const int count = second < end ? 2 : 1;
+    Lookahead ahead{{}, product.step_bytes()};
+    for (int i = 0; i < 2 * count; i++) ahead.next[i] = a.weight.panel<F>(panels[i]) + kShortLeadBytes;
+    alignas(64) float sums[4 * kPanel];
+    if (count == 2) {
+      product.multiply_four(operand, panels, ahead, sums);
+    } else {
+      product.open({panels[0], panels[1]}, nullptr);
+      product.multiply(1, operand, {panels[0], panels[1]}, ahead, sums);
+    }
+    for (int i = 0; i < count; i++) finish_tile<F>(a, 0, 0, 1, panels[2 * i], sums + i * 2 * kPanel);
+  });
+}
+
 template <class F, class Product>
 void run_linear(const LinearArguments& a, Product product, Worker& worker) {
   constexpr int kRows = Product::kRows;
@@ -162,6 +207,9 @@ void run_linear(const LinearArguments& a, Product product, Worker& worker) {
   char* spare = worker.scratch(product.spare_bytes() + operand_bytes + 2 * width * sizeof(Stored<F>));
   char* operands = spare + product.spare_bytes();
   auto* reordered = reinterpret_cast<Stored<F>*>(operands + operand_bytes);
+
+  if (a.prefers_four_streams && num_rows == 1 && !a.num_heads && !a.grouping.num_blocks && !product.spare_bytes())
+    return run_in_four_streams<F>(a, product, operands, reordered, worker);
 
   long prepared = -1, share = 0, share_per_step = 0;
   Block block{};

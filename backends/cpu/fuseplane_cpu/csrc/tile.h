@@ -1,8 +1,8 @@
 // The one matrix product, which serves linear layers and both halves of attention.
 //
 // A panel is 16 columns of the right-hand matrix, stored as [depth / kPack][16][kPack]. A tile multiplies up to
-// kTileRows rows by two panels. Every output is one running sum from depth 0 upwards, so its value does not depend on
-// how many rows share the tile, or on which thread computes it.
+// kTileRows rows by two panels, or one row by four. Every output is one running sum from depth 0 upwards, so its value
+// does not depend on how many rows share the tile, or on which thread computes it.
 #pragma once
 
 #include <type_traits>
@@ -28,9 +28,9 @@ INLINE long part_start(long total, long parts, long part) { return total * part 
 
 // Asks for memory that a later tile will read, a little with each step of this one.
 struct Lookahead {
-  const char* next[2];
+  const char* next[4];
   long bytes_per_step;
-  bool is_stream = false;  // the memory beyond is wanted too
+  bool opens_pages = false;  // the memory beyond is wanted too, and the processor is helped to reach it
 
   // `is_hungry`: the tile has so few rows that it waits for memory.
   INLINE void steps(int which, int count, bool is_hungry) {
@@ -38,7 +38,7 @@ struct Lookahead {
     next[which] += count * bytes_per_step;
     __builtin_prefetch(from, 0, 2);
     for (long byte = 64; count > 1 && byte < count * bytes_per_step; byte += 64) __builtin_prefetch(from + byte, 0, 2);
-    if (!is_hungry || !is_stream) return;
+    if (!is_hungry || !opens_pages) return;
     // The processor's own prefetcher keeps more lines in flight than these requests can, but it stops at the end of
     // each 4 KiB page. Asking slowly for the first quarter of the next page starts it there early.
     for (int step = 0; step < count; step += 4) {
@@ -82,19 +82,20 @@ INLINE void accumulate(Vec (&sums)[kRows][kVectors], const Operand<F>* x, const 
   }
 }
 
-// out[row][0..32) = x[row] . the two panels. `panels(which, k)` points at depth `k` of a panel, from where `span`
+// out[row] = x[row] . the panels. `panels(which, k)` points at depth `k` of a panel, from where `span`
 // more depths are contiguous; `span` divides kRun.
 template <class F, int kRows, class Panels>
 __attribute__((noinline)) void tile_of(
     const Operand<F>* x, long depth, Panels panels, int span, Lookahead ahead, float* out, long out_stride) {
-  constexpr int kPerPanel = kPanel / kLanes;
+  constexpr int kPerPanel = kPanel / kLanes, kCount = Panels::kCount;
   // With few rows, more columns at once keep enough independent sums in flight.
-  constexpr int kVectors = kPerPanel > 1 && kRows <= 2 ? 4 : 2;
-  UNROLL for (int first = 0; first < 2 * kPerPanel; first += kVectors) {
+  constexpr int kVectors = kRows <= 2 ? std::min(kCount * kPerPanel, 2 * kCount) : 2;
+  UNROLL for (int first = 0; first < kCount * kPerPanel; first += kVectors) {
     Vec sums[kRows][kVectors];
     UNROLL for (int r = 0; r < kRows; r++) UNROLL for (int v = 0; v < kVectors; v++) sums[r][v] = Vec{};
     for (long k = 0; k < depth; k += span) {
-      const Stored<F>* from[2] = {panels(0, k), panels(1, k)};
+      const Stored<F>* from[kCount];
+      UNROLL for (int which = 0; which < kCount; which++) from[which] = panels(which, k);
       const Operand<F>* values = x + operand_index(kRows, 0, k);
       for (const Operand<F>* end = values + std::min<long>(span, depth - k); values < end; values += F::kPack) {
         const Stored<F>* w[kVectors];
@@ -104,8 +105,7 @@ __attribute__((noinline)) void tile_of(
           if (column == 0) ahead.steps(which, 1, kRows <= 2 * kTileRows / 3);
         }
         accumulate<F>(sums, values, w);
-        from[0] += kPanel * F::kPack;
-        from[1] += kPanel * F::kPack;
+        UNROLL for (int which = 0; which < kCount; which++) from[which] += kPanel * F::kPack;
       }
     }
     UNROLL for (int r = 0; r < kRows; r++) {
@@ -120,9 +120,10 @@ INLINE void tile(int rows, Arguments... arguments) {
   else if constexpr (kRows > 1) tile<F, kRows - 1>(rows, arguments...);
 }
 
-// Two panels, each in one piece.
-template <class F>
+// Panels that are each in one piece.
+template <class F, int kPanels = 2>
 struct WholePanels {
-  const Stored<F>* start[2];
+  static constexpr int kCount = kPanels;
+  const Stored<F>* start[kCount];
   INLINE const Stored<F>* operator()(int which, long k) const { return start[which] + k * kPanel; }
 };
