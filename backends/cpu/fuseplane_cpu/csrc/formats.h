@@ -86,6 +86,14 @@ class RowReader {
     inverse_ = 1.f / std::sqrt(lane_sum(sum) / count + float(norm.eps));
   }
 
+  // Some of the row. With a constant `count`, reading it needs no test for the end.
+  INLINE RowReader part(long start, long count) const {
+    RowReader some = *this;
+    some.row_ += start, some.count_ = count;
+    if (weight_) some.weight_ += start;
+    return some;
+  }
+
   INLINE Vec operator()(long i) const { return weight_ ? F::round(unrounded(i)) : read_some<F>(row_ + i, count_ - i); }
 
   // F::write of the same, without converting back and forth.

@@ -83,7 +83,8 @@ INLINE void accumulate_run(Ints (&sums)[kRows][kVectors], const IntegerRun* x, c
 // out[row] = x[row] . the panels, where `x` is [run][row].
 template <int kBits, bool kHasZeros, int kRows, int kCount>
 __attribute__((noinline)) void integer_tile_of(
-    const IntegerRun* x, const Weight& weight, const long (&panels)[kCount], Lookahead ahead, float* out) {
+    const IntegerRun* x, const Weight& weight, const long (&panels)[kCount], const Lookahead& lookahead, float* out) {
+  Lookahead ahead = lookahead;
   constexpr int kPerPanel = kPanel / kLanes, kRunBytes = kRun * kPanel * kBits / 8;
   constexpr int kVectors = kCount == 2 ? 2 : kCount * kPerPanel;
   const Weight w = weight;
@@ -105,6 +106,9 @@ __attribute__((noinline)) void integer_tile_of(
           __builtin_prefetch(w.scales + (places[v] + 32 * kPanel) * w.scale_bytes(), 0, 2);
         }
       }
+      // Read after the products, their branches would send the sums through the stack.
+      Vec scales[kVectors];
+      UNROLL for (int v = 0; v < kVectors; v++) scales[v] = w.scales_at(places[v]);
       Ints sums[kRows][kVectors];
       UNROLL for (int v = 0; v < kVectors; v++) {
         if constexpr (kHasZeros) {
@@ -115,8 +119,6 @@ __attribute__((noinline)) void integer_tile_of(
         }
       }
       accumulate_run<kBits>(sums, rows, codes);
-      Vec scales[kVectors];
-      UNROLL for (int v = 0; v < kVectors; v++) scales[v] = w.scales_at(places[v]);
       float* totals = opaque(out);
       UNROLL for (int r = 0; r < kRows; r++) {
         const Vec row_scale = splat(rows[r].scale);
@@ -134,7 +136,7 @@ __attribute__((noinline)) void integer_tile_of(
 }
 
 template <int kRows, int kCount>
-INLINE void integer_tile(int rows, const IntegerRun* x, const Weight& w, const long (&panels)[kCount], Lookahead ahead, float* out) {
+INLINE void integer_tile(int rows, const IntegerRun* x, const Weight& w, const long (&panels)[kCount], const Lookahead& ahead, float* out) {
   if (rows == kRows) {
     if (w.element == kInt4) (w.zeros ? integer_tile_of<4, true, kRows, kCount> : integer_tile_of<4, false, kRows, kCount>)(x, w, panels, ahead, out);
     else (w.zeros ? integer_tile_of<8, true, kRows, kCount> : integer_tile_of<8, false, kRows, kCount>)(x, w, panels, ahead, out);

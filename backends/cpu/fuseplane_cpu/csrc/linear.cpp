@@ -42,23 +42,27 @@ struct FloatProduct {
   long spare_bytes() const { return a.weight.element == kDense ? 0 : 2 * a.weight.depth<F>() * kPanel * sizeof(Stored<F>); }
   long step_bytes() const { return a.weight.element == kDense ? kPanel * F::kPack * sizeof(Stored<F>) : 0; }
 
-  void prepare(const RowReader<F> read, long, int rows, int r, char* tile) const {
+  __attribute__((noinline)) void prepare(const RowReader<F> read, long, int rows, int r, char* tile) const {
     Operand<F>* to = reinterpret_cast<Operand<F>*>(tile) + r * kRun;
-    for (long k = 0, end = a.weight.depth<F>(); k < end; k += kRun, to += rows * kRun) {
+    auto write_run = [&](const RowReader<F>& run) __attribute__((always_inline)) {
       UNROLL for (int i = 0; i < kRun; i += kLanes) {
-        if constexpr (std::is_same_v<typename F::Operand, F>) read.write(to + i, k + i);
-        else F::Operand::write(to + i, read(k + i));
+        if constexpr (std::is_same_v<typename F::Operand, F>) run.write(to + i, i);
+        else F::Operand::write(to + i, run(i));
       }
-    }
+      to += rows * kRun;
+    };
+    const long width = a.weight.in_features, whole = width / kRun * kRun;
+    for (long k = 0; k < whole; k += kRun) write_run(read.part(k, kRun));
+    if (whole < width) write_run(read.part(whole, width - whole));
   }
   void open(const long (&panels)[2], char* spare) {
     for (int i = 0; i < 2; i++)
       open_panels.start[i] = dense_panel<F>(a.weight, panels[i], reinterpret_cast<Stored<F>*>(spare + i * spare_bytes() / 2));
   }
-  void multiply(int rows, const char* x, const long (&)[2], Lookahead ahead, float* sums) const {
+  void multiply(int rows, const char* x, const long (&)[2], const Lookahead& ahead, float* sums) const {
     tile<F>(rows, reinterpret_cast<const Operand<F>*>(x), a.weight.depth<F>(), open_panels, kRun, ahead, sums, 2L * kPanel);
   }
-  void multiply_four(const char* x, const long (&panels)[4], Lookahead ahead, float* sums) const {
+  void multiply_four(const char* x, const long (&panels)[4], const Lookahead& ahead, float* sums) const {
     WholePanels<F, 4> dense;
     for (int i = 0; i < 4; i++) dense.start[i] = reinterpret_cast<const Stored<F>*>(a.weight.panel<F>(panels[i]));
     tile_of<F, 1>(reinterpret_cast<const Operand<F>*>(x), a.weight.depth<F>(), dense, kRun, ahead, sums, 0);
@@ -86,10 +90,10 @@ struct IntegerProduct {
     }
   }
   void open(const long (&)[2], char*) {}
-  void multiply(int rows, const char* x, const long (&panels)[2], Lookahead ahead, float* sums) const {
+  void multiply(int rows, const char* x, const long (&panels)[2], const Lookahead& ahead, float* sums) const {
     integer_tile<kRows>(rows, reinterpret_cast<const IntegerRun*>(x), a.weight, panels, ahead, sums);
   }
-  void multiply_four(const char* x, const long (&panels)[4], Lookahead ahead, float* sums) const {
+  void multiply_four(const char* x, const long (&panels)[4], const Lookahead& ahead, float* sums) const {
     integer_tile<1>(1, reinterpret_cast<const IntegerRun*>(x), a.weight, panels, ahead, sums);
   }
 };
@@ -116,32 +120,51 @@ INLINE void fetch_row(const LinearArguments& a, long row) {
   fetch(a.x.row<F>(row), a.weight.in_features * sizeof(Stored<F>));
 }
 
-INLINE Vec gated(const LinearArguments& a, Vec gate, Vec up) {
-  if (a.gate == kSilu) return silu(gate) * up;
-  const Vec limit = splat(a.gate_limit);
-  gate = vmin(limit, gate);
-  return gate / one_plus_exp(gate * float(-a.gate_alpha)) * (vmax(-limit, vmin(limit, up)) + 1);
+// Leaves the result in the first panel's sums. Short loops let the processor overlap many of these long chains.
+template <class F>
+INLINE void apply_gate(const LinearArguments& a, int rows, float* sums) {
+  auto each = [&](auto body) {
+    for (float* row = sums; row < sums + rows * 2 * kPanel; row += 2 * kPanel)
+      UNROLL for (int lane = 0; lane < kPanel; lane += kLanes) body(*(Vec*)(row + lane), *(Vec*)(row + kPanel + lane));
+  };
+  each([](Vec& gate, Vec& up) { gate = F::round(gate), up = F::round(up); });
+  if (a.gate == kSilu) return each([](Vec& gate, Vec up) { gate = silu(gate) * up; });
+  each([limit = splat(a.gate_limit), slope = float(-a.gate_alpha)](Vec& gate, Vec up) {
+    gate = vmin(limit, gate);
+    gate = gate / one_plus_exp(gate * slope) * (vmax(-limit, vmin(limit, up)) + 1);
+  });
+}
+
+// Writes `count` columns of one panel's sums from `place` on.
+template <class F, class Out>
+INLINE void write_panel(const LinearArguments& a, long first_row, int rows, long place, long count, const float* sums) {
+  const Matrix out = a.out, residual = a.residual;
+  auto each = [&](auto value) {
+    for (int r = 0; r < rows; r++) {
+      UNROLL for (int lane = 0; lane < kPanel; lane += kLanes) {
+        const Vec v = value(load<Vec>(sums + r * 2 * kPanel + lane), first_row + r, lane);
+        write_some<Out>(out.row<Out>(first_row + r) + place + lane, count - lane, v);
+      }
+    }
+  };
+  if (!residual.data) return each([](Vec v, long, int) { return v; });
+  each([&](Vec v, long row, int lane) { return F::round(v) + read_some<F>(residual.row<F>(row) + place + lane, count - lane); });
 }
 
 template <class F>
-void finish_tile(const LinearArguments& a, long expert, long first_row, int rows, long pair, const float* sums) {
+__attribute__((flatten)) void finish_tile(const LinearArguments& a, long expert, long first_row, int rows, long pair, float* sums) {
   const long half = a.weight.num_pairs() * kPanel, width = a.gate ? a.weight.out_features / 2 : a.weight.out_features;
-  const float* biases = a.weight.bias ? a.weight.bias + expert * 2 * half : nullptr;
-  const Matrix out = a.out, residual = a.residual;
-  const bool has_gate = a.gate, float32_out = a.float32_out;
-  for (int lane = 0; lane < (has_gate ? kPanel : 2 * kPanel); lane += kLanes) {
-    const long column = pair * kPanel + lane % kPanel + lane / kPanel * half, count = width - column;
+  for (int lane = 0; a.weight.bias && lane < 2 * kPanel; lane += kLanes) {
+    const Vec bias = load<Vec>(a.weight.bias + (2 * expert + lane / kPanel) * half + pair * kPanel + lane % kPanel);
+    for (int r = 0; r < rows; r++) *(Vec*)(sums + r * 2 * kPanel + lane) += bias;
+  }
+  if (a.gate) apply_gate<F>(a, rows, sums);
+  for (int twin = 0; twin < (a.gate ? 1 : 2); twin++, sums += kPanel) {
+    const long column = pair * kPanel + twin * half, count = width - column;
     const long place = column + (a.num_heads ? expert * width : 0);
-    const Vec bias = biases ? load<Vec>(biases + column) : Vec{};
-    const Vec up_bias = biases && has_gate ? load<Vec>(biases + half + column) : Vec{};
-    for (int r = 0; r < rows; r++) {
-      const float* row = sums + r * 2 * kPanel + lane;
-      Vec v = load<Vec>(row) + bias;
-      if (has_gate) v = gated(a, F::round(v), F::round(load<Vec>(row + kPanel) + up_bias));
-      if (residual.data) v = F::round(v) + read_some<F>(residual.row<F>(first_row + r) + place, count);
-      if (float32_out) write_some<Float32>(out.row<Float32>(first_row + r) + place, count, v);
-      else write_some<F>(out.row<F>(first_row + r) + place, count, v);
-    }
+    if (a.float32_out) write_panel<F, Float32>(a, first_row, rows, place, count, sums);
+    else if (count < kPanel) write_panel<F, F>(a, first_row, rows, place, count, sums);
+    else write_panel<F, F>(a, first_row, rows, place, kPanel, sums);  // compiled without the tests for an edge
   }
 }
 

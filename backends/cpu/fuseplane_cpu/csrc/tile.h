@@ -86,7 +86,8 @@ INLINE void accumulate(Vec (&sums)[kRows][kVectors], const Operand<F>* x, const 
 // more depths are contiguous; `span` divides kRun.
 template <class F, int kRows, class Panels>
 __attribute__((noinline)) void tile_of(
-    const Operand<F>* x, long depth, Panels panels, int span, Lookahead ahead, float* out, long out_stride) {
+    const Operand<F>* x, long depth, Panels panels, int span, const Lookahead& lookahead, float* out, long out_stride) {
+  Lookahead ahead = lookahead;
   constexpr int kPerPanel = kPanel / kLanes, kCount = Panels::kCount;
   // With few rows, more columns at once keep enough independent sums in flight.
   constexpr int kVectors = kRows <= 2 ? std::min(kCount * kPerPanel, 2 * kCount) : 2;
@@ -115,7 +116,7 @@ __attribute__((noinline)) void tile_of(
 }
 
 template <class F, int kRows = kTileRows, class... Arguments>
-INLINE void tile(int rows, Arguments... arguments) {
+INLINE void tile(int rows, const Arguments&... arguments) {
   if (rows == kRows) tile_of<F, kRows>(arguments...);
   else if constexpr (kRows > 1) tile<F, kRows - 1>(rows, arguments...);
 }
