@@ -54,7 +54,7 @@ class Chunk {
   void fetch_values(int first, int end) const {
     const long bytes = (layout_.full_size() - layout_.values(0)) * sizeof(Stored<F>);
     for (int p = ceil_div(first, layout_.block_size); !is_staged() && p << shift_ < end; p++)
-      for (long byte = 0; byte < bytes; byte += 64) __builtin_prefetch((const char*)(pages_[p] + layout_.values(0)) + byte, 0, 2);
+      fetch(pages_[p] + layout_.values(0), bytes);
   }
 
  private:

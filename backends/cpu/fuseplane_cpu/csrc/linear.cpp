@@ -111,10 +111,6 @@ INLINE RowReader<F> input_row(const LinearArguments& a, long row, long expert, S
   return RowReader<F>(spare, width, Norm{});
 }
 
-INLINE void fetch(const void* from, long bytes) {
-  for (long byte = 0; byte < bytes; byte += 64) __builtin_prefetch(static_cast<const char*>(from) + byte, 0, 2);
-}
-
 template <class F>
 INLINE void fetch_row(const LinearArguments& a, long row) {
   fetch(a.x.row<F>(row), a.weight.in_features * sizeof(Stored<F>));

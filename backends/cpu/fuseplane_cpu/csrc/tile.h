@@ -26,6 +26,10 @@ INLINE long panel_index(size_t k, int column, int columns = kPanel) {
 // Splits `total` rows into `parts` that differ by at most one row.
 INLINE long part_start(long total, long parts, long part) { return total * part / parts; }
 
+INLINE void fetch(const void* from, long bytes) {
+  for (long byte = 0; byte < bytes; byte += 64) __builtin_prefetch(static_cast<const char*>(from) + byte, 0, 2);
+}
+
 // Asks for memory that a later tile will read, a little with each step of this one.
 struct Lookahead {
   const char* next[4];
