@@ -79,7 +79,7 @@ class Case:
         return ("odd", "round", "wide", "full").index(self.size), self.scheme != "16"
 
     @property
-    def quantises_activations(self) -> bool:
+    def may_quantise_activations(self) -> bool:
         return self.fp8_cache or self.scheme.startswith(("fp8", "int8", "nvfp4"))
 
     def config(self, seed: int) -> dict[str, Any]:

@@ -9,9 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fuseplane.backend import LinearWeight
+from fuseplane.compiler.plan import Plan
 from fuseplane.errors import SettingsError
 from fuseplane.llm import LLM
 from fuseplane.outputs import Logprobs, RequestOutput
+from fuseplane.reference.linear import calibrated_activations
 from fuseplane.sampling_params import SamplingParams
 from fuseplane.testing import steps
 from fuseplane.testing.cases import FAMILIES, Case
@@ -31,7 +34,7 @@ SMALL_STEPS = {"max_num_batched_tokens": 32, "max_num_seqs": 4}  # prompts are c
 # The error of a row of logits, as a share of their spread. Where activations are quantised, any other rounding draws
 # all later codes afresh. The reference in float16 is then this far from itself in bfloat16, on average and at worst:
 # int8 0.04 and 0.08, FP8 0.11 and 0.22, NVFP4 0.32 and 0.56. So there it bounds the mean, and twice it bounds each row.
-_TOLERANCES = {"float32": 2e-3, "float16": 0.015, "bfloat16": 0.06, "int": 0.08, "fp8": 0.16, "nvf": 0.45}
+_TOLERANCES = {"float32": 2e-3, "float16": 0.015, "bfloat16": 0.06, "int8": 0.08, "fp8": 0.16, "nvfp4": 0.45}
 
 
 def describe(spans: Spans) -> str:
@@ -54,17 +57,17 @@ def hold_engine(
     scores_prompts: bool = True,
     tolerance: float | None = None,
 ) -> Details:
-    if case.quantises_activations:  # so coarse a rounding would give many tokens other experts
+    if case.may_quantise_activations:  # so coarse a rounding would give many tokens other experts
         case = replace(case, picks_experts=False)
     shown = ", ".join(f"{name}={value}" for name, value in settings.items())
     title = f"{case} of {case.num_layers} layer{'s' * (case.num_layers > 1)}\nwith {shown}"
     tried = tried or subject.effort([TOGETHER], [ALONE, MANY], [ALONE, MANY])
-    tolerance = tolerance or _tolerance(case)
     subject.trying(title)
     with engine(subject, case, **settings) as ours, engine(subject, case, emulate=True, optimization_level=0) as theirs:
+        plan = ours.engine.plan
 
         def trial(spans: Spans) -> None:
-            _judge(_errors(ours, theirs, spans, scores_prompts), tolerance, case, ours)
+            _judge(_errors(ours, theirs, spans, scores_prompts), tolerance or _tolerance(case, plan), case, plan)
 
         ran, stats = hold(subject, title, trial, tried, describe, most_cuts=12), ours.get_stats()
     if stats.num_held_blocks:
@@ -78,8 +81,16 @@ def hold_engine(
     }
 
 
-def _tolerance(case: Case) -> float:
-    kinds = [case.dtype, case.scheme[:3], "fp8" * case.fp8_cache]
+def _quantised_to(plan: Plan) -> set[str]:
+    """The elements that activations or the cache are rounded to. A kernel that runs weight-only adds none."""
+    weights = (one for one in plan.weights if isinstance(one, LinearWeight) and not plan.weight_only_kernel(one))
+    elements: set[str] = {scheme.element for weight in weights if (scheme := calibrated_activations(weight))}
+    return elements | {"fp8"} if plan.cache.fp8 else elements
+
+
+def _tolerance(case: Case, plan: Plan) -> float:
+    # A kernel may multiply integer weights by activations that it rounds to int8 itself.
+    kinds = {case.dtype, *_quantised_to(plan), *["int8"] * case.scheme.startswith("int")}
     return max(_TOLERANCES.get(kind, 0) for kind in kinds)
 
 
@@ -110,18 +121,19 @@ def _errors(ours: LLM, theirs: LLM, spans: Spans, scores_prompts: bool) -> list[
     return errors
 
 
-def _judge(errors: list[tuple[float, str]], tolerance: float, case: Case, ours: LLM) -> None:
+def _judge(errors: list[tuple[float, str]], tolerance: float, case: Case, plan: Plan) -> None:
     # Rounding may give a token another expert, and then its logits are far from the reference's.
-    has_experts = any(getattr(weight, "num_experts", 0) for weight in ours.engine.plan.weights)
+    has_experts = any(getattr(weight, "num_experts", 0) for weight in plan.weights)
     excused = 1 + len(errors) // 6 if has_experts and case.picks_experts else 0
-    limit = tolerance * (1 + case.quantises_activations)
+    is_coarse = bool(_quantised_to(plan))
+    limit = tolerance * (1 + is_coarse)
     wrong = [one for one in errors if one[0] > limit]
     if len(wrong) > excused or any(error == torch.inf for error, _ in wrong):
         raise Failed(
             f"the logits or the token chosen after {wrong[0][1]} are off by {wrong[0][0]:.3g} of the logits' spread, "
             f"where {limit:g} is allowed; {len(wrong)} of {len(errors)} positions are wrong"
         )
-    if case.quantises_activations and (mean := fmean(error for error, _ in errors)) > tolerance:
+    if is_coarse and (mean := fmean(error for error, _ in errors)) > tolerance:
         raise Failed(f"the logits are off on average by {mean:.3g} of their spread, where {tolerance:g} is allowed")
 
 
