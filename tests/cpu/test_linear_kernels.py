@@ -20,7 +20,7 @@ def weights(kernels, dtype, depth, widths, bias=False, role="linear"):
         )
         for width in widths
     ]
-    return kernels.pack(spec, parts), REFERENCE_LINEAR.pack(spec, parts, kernels.runtime)
+    return kernels.pack(spec, parts, "cpu_linear"), REFERENCE_LINEAR.pack(spec, parts, kernels.runtime)
 
 
 @pytest.mark.parametrize("bias", [False, True])

@@ -24,7 +24,8 @@ from fuseplane_cpu.native import native_kernel, row_count, unless_one_format
 from fuseplane_cpu.runtime import CpuRuntime
 from fuseplane_cpu.weights import PANEL, RUN, pack
 
-NAME, INTEGER_NAME = "cpu_linear", "cpu_linear_int"
+NAME, INTEGER_NAME, FIXED_NAME = "cpu_linear", "cpu_linear_int", "cpu_linear_fixed"
+FIXED_POINT_ISAS = ("avx2", "avx512", "avx512_vnni")  # as HAS_FIXED_POINT in vector.h
 NO_GATE, SILU_GATE = (0, 0.0, 0.0), (1, 0.0, 0.0)  # `Gate` in linear.cpp, with its alpha and limit
 
 
@@ -32,13 +33,18 @@ class Panels(PackedLinear):
     """The only copy of a weight. `in_integers` rounds each run of 32 activations to int8 for the product."""
 
     def __init__(
-        self, spec: LinearWeight, parts: Iterable[LinearTensors], runtime: Runtime, in_integers: bool = False
+        self,
+        spec: LinearWeight,
+        parts: Iterable[LinearTensors],
+        runtime: Runtime,
+        in_integers: bool = False,
+        in_fixed_point: bool = False,
     ) -> None:
         super().__init__(spec)
         self.runtime = cast(CpuRuntime, runtime)
         self.in_integers = in_integers
         self.order: Tensor | None = None
-        self.fields = pack(spec, self._noting_order(parts), self.runtime)
+        self.fields = pack(spec, self._noting_order(parts), self.runtime, in_fixed_point)
 
     def __call__(self, x: Tensor, out_dtype: torch.dtype) -> Tensor:
         return self._product(x, out_dtype)
@@ -144,7 +150,7 @@ def _embedding(num_rows: Tensor, out: Tensor, ids: Tensor, weight: Panels, first
 def unless_ours(site: Site) -> str | None:
     return (
         None
-        if site.linear_kernel in (NAME, INTEGER_NAME)
+        if site.linear_kernel in (NAME, INTEGER_NAME, FIXED_NAME)
         else f"the weight is packed for {site.linear_kernel or 'another'}"
     )
 
@@ -189,11 +195,21 @@ def _declines_integers(device: Device, weight: LinearWeight) -> str | None:
     return _declines_weight(weight, RUN)
 
 
+def _declines_fixed_point(device: Device, weight: LinearWeight) -> str | None:
+    if device.architecture not in FIXED_POINT_ISAS:
+        return f"the {device.architecture} kernels have no product in fixed point"
+    if weight.scheme or weight.dtype != torch.bfloat16:
+        return "the weights are not bfloat16"
+    return None if weight.role in ("linear", "expert") else "its results are kept in float32"
+
+
 def linear_kernels(device: Device) -> list[LinearKernel]:
     integers = partial(Panels, in_integers=True), partial(_declines_integers, device)
     kernel = partial(LinearKernel, serves_embeddings=True, serves_experts=True, is_invariant=True)
+    fixed = partial(Panels, in_fixed_point=True), partial(_declines_fixed_point, device)
     return [
         kernel(INTEGER_NAME, *integers, priority=1, consumes=_int8_activations),
+        kernel(FIXED_NAME, *fixed, priority=1, serves_embeddings=False),
         kernel(NAME, Panels, _declines_weight),
     ]
 

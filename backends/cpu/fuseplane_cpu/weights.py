@@ -1,6 +1,6 @@
 """Repacking a weight, once, into the order in which the kernels read it (weight.h)."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import accumulate, islice
 from typing import Any
 
@@ -13,21 +13,24 @@ from fuseplane_cpu.runtime import CpuRuntime
 
 PANEL, RUN = 16, 32  # kPanel and kRun in tile.h
 _ELEMENTS = {"int8": 1, "int4": 2, "fp8": 3, "nvfp4": 4, "mxfp4": 4}  # `Element` in weight.h
-_ROWS_AT_ONCE = 64 * PANEL
+_FIXED_POINT = 5
+_ROWS_AT_ONCE, _ROWS_PER_SUM = 64 * PANEL, 4 * PANEL
 
 
 def round_up(value: int, multiple: int) -> int:
     return -(-value // multiple) * multiple
 
 
-def pack(spec: LinearWeight, parts: Iterable[LinearTensors], runtime: CpuRuntime) -> tuple[Any, ...]:
+def pack(
+    spec: LinearWeight, parts: Iterable[LinearTensors], runtime: CpuRuntime, in_fixed_point: bool = False
+) -> tuple[Any, ...]:
     """The fields of `Weight`."""
     count, columns = max(spec.num_experts, 1), round_up(spec.out_features, 2 * PANEL)
     bias = torch.zeros(count, columns, dtype=torch.float32) if spec.has_bias else None
     packer = (
         _Quantized(spec, spec.scheme, count * columns, runtime)
         if spec.scheme
-        else _Dense(spec, count * columns, runtime)
+        else (_FixedPoint if in_fixed_point else _Dense)(spec, count * columns, runtime)
     )
     remaining = iter(parts)
     for expert in range(count):
@@ -45,13 +48,49 @@ class _Dense:
         self.fields = (data, spec.in_features, spec.out_features, FORMATS[spec.dtype], *[0] * 7)
 
     def add(self, parts: Sequence[LinearTensors], first_column: int) -> None:
-        starts = accumulate((len(part.weight) for part in parts), initial=first_column)
+        self._runtime.run(*_packing([part.weight.contiguous() for part in parts], first_column, self.fields))
+
+
+class _FixedPoint:
+    """bfloat16 as 16-bit integers (fixed_point.h).
+
+    Numbers that share a unit should be of one size. So each input's weights are balanced, by the power of two that
+    brings their length nearest to the median input's. An input is then large only if it matters to the result.
+    """
+
+    def __init__(self, spec: LinearWeight, columns: int, runtime: CpuRuntime) -> None:
+        self._runtime, self._width, experts = runtime, spec.in_features, max(spec.num_experts, 1)
+        depth, self._columns_each = round_up(spec.in_features, RUN), columns // experts
+        self._balance = runtime.arena.take(4 * experts * depth).view(torch.float32).view(experts, depth)
+        units, codes = runtime.arena.take(4 * columns), runtime.arena.take(2 * columns * depth)
+        sizes = (spec.in_features, spec.out_features, FORMATS[spec.dtype], _FIXED_POINT)
+        self.fields = (codes, *sizes, self._balance, None, units, 0, 0, 0)
+
+    def add(self, parts: Sequence[LinearTensors], first_column: int) -> None:
+        weights = [part.weight.contiguous() for part in parts]
+        lengths, balance = self._input_lengths(weights), self._balance[first_column // self._columns_each]
+        exponents = (lengths / lengths[: self._width].median()).log2_().round_()
+        torch.exp2(exponents.nan_to_num_(0, 0).clamp_(-32, 32), out=balance)
+        self._runtime.run(*_packing(weights, first_column, self.fields, balance.reciprocal()))
+
+    def _input_lengths(self, weights: Sequence[Tensor]) -> Tensor:
+        """Summed in blocks of a fixed size, so that the number of threads changes no bit."""
+        counts = [-(-len(weight) // _ROWS_PER_SUM) for weight in weights]
+        sums = torch.zeros(sum(counts), self._balance.shape[1], dtype=torch.float32)
         self._runtime.run(
             *(
-                Instruction("pack_linear", matrix(part.weight.contiguous()), start, len(part.weight), self.fields, None)
-                for part, start in zip(parts, starts, strict=False)
+                Instruction("sum_squares", matrix(weight), *weight.shape, _ROWS_PER_SUM, matrix(own))
+                for weight, own in zip(weights, sums.split(counts), strict=True)
             )
         )
+        return sums.cumsum(0)[-1].sqrt_()
+
+
+def _packing(
+    weights: Sequence[Tensor], first_column: int, fields: tuple[Any, ...], inverse_balance: Tensor | None = None
+) -> Iterator[Instruction]:
+    for weight, start in zip(weights, accumulate(map(len, weights), initial=first_column), strict=False):
+        yield Instruction("pack_linear", matrix(weight), start, len(weight), (*fields, None), inverse_balance)
 
 
 class _Quantized:

@@ -235,11 +235,10 @@ EXPORT void schedule_attention(Schedule& schedule, int64_t num_sequences) {
 EXPORT void attention(const AttentionArguments& a, Worker& worker) {
   with_format(a.pages.format, [&](auto format) {
     Attender<decltype(format)> attender(a, worker);
-    const long num_pieces = a.schedule->num_pieces;
-    const long num_tasks = num_pieces * a.pages.num_kv_heads;
+    const long heads = a.pages.num_kv_heads, num_tasks = a.schedule->num_pieces * heads;
     worker.for_each(num_tasks, [&](long task) {
       const long next = std::min(task + 1, num_tasks - 1);
-      attender.run(a.schedule->pieces[task % num_pieces], task / num_pieces, a.schedule->pieces[next % num_pieces], next / num_pieces);
+      attender.run(a.schedule->pieces[task / heads], task % heads, a.schedule->pieces[next / heads], next % heads);
     });
   });
 }

@@ -3,6 +3,7 @@
 // A task is a block of rows times a pair of panels: one from the first half of the weight, and its twin in the second.
 // A thread then reads two long streams, and a gate meets its up projection.
 #include "experts.h"
+#include "fixed_tile.h"
 #include "integer_tile.h"
 #include "team.h"
 
@@ -31,7 +32,7 @@ struct LinearArguments {
   int64_t prefers_four_streams;
 };
 
-// The two kinds of product. Each prepares a tile of rows, opens a pair of panels, and multiplies them.
+// The three kinds of product. Each prepares a tile of rows, opens a pair of panels, and multiplies them.
 template <class F>
 struct FloatProduct {
   static constexpr int kRows = kTileRows;
@@ -42,7 +43,7 @@ struct FloatProduct {
   long spare_bytes() const { return a.weight.element == kDense ? 0 : 2 * a.weight.depth<F>() * kPanel * sizeof(Stored<F>); }
   long step_bytes() const { return a.weight.element == kDense ? kPanel * F::kPack * sizeof(Stored<F>) : 0; }
 
-  __attribute__((noinline)) void prepare(const RowReader<F> read, long, int rows, int r, char* tile) const {
+  __attribute__((noinline)) void prepare(const RowReader<F> read, long, long, int rows, int r, char* tile) const {
     Operand<F>* to = reinterpret_cast<Operand<F>*>(tile) + r * kRun;
     auto write_run = [&](const RowReader<F>& run) __attribute__((always_inline)) {
       UNROLL for (int i = 0; i < kRun; i += kLanes) {
@@ -69,6 +70,28 @@ struct FloatProduct {
   }
 };
 
+#if defined(HAS_FIXED_POINT)
+struct FixedProduct {
+  static constexpr int kRows = kTileRows;
+  const LinearArguments& a;
+
+  long row_bytes() const { return fixed_row_bytes(a.weight.depth<BFloat16>()); }
+  long spare_bytes() const { return 0; }
+  long step_bytes() const { return kStepBytes; }
+
+  __attribute__((noinline)) void prepare(const RowReader<BFloat16> read, long, long expert, int rows, int r, char* tile) const {
+    prepare_fixed(read, a.weight.in_features, a.weight.balance(expert), rows, r, tile);
+  }
+  void open(const long (&)[2], char*) {}
+  void multiply(int rows, const char* x, const long (&panels)[2], const Lookahead& ahead, float* sums) const {
+    fixed_tile<kRows>(rows, x, a.weight, panels, ahead, sums);
+  }
+  void multiply_four(const char* x, const long (&panels)[4], const Lookahead& ahead, float* sums) const {
+    fixed_tile_of<1>(x, a.weight, panels, ahead, sums);
+  }
+};
+#endif
+
 #if !defined(ISA_PORTABLE)
 template <class F>
 struct IntegerProduct {
@@ -79,7 +102,7 @@ struct IntegerProduct {
   long spare_bytes() const { return 0; }
   long step_bytes() const { return kStepBytes; }
 
-  void prepare(const RowReader<F>& read, long row, int rows, int r, char* tile) const {
+  void prepare(const RowReader<F>& read, long row, long, int rows, int r, char* tile) const {
     const long width = a.weight.in_features;
     IntegerRun* run = reinterpret_cast<IntegerRun*>(tile) + r;
     if (a.x_scales.data) {
@@ -187,7 +210,7 @@ void run_in_four_streams(const LinearArguments& a, Product& product, char* opera
   const long own = worker.share_start(num_pairs, worker.index);
   for (long panel : {own, own + per_thread, num_pairs + own, num_pairs + own + per_thread})
     fetch(a.weight.panel<F>(panel), kShortLeadBytes);
-  product.prepare(input_row<F>(a, 0, 0, reordered), 0, 1, 0, operand);
+  product.prepare(input_row<F>(a, 0, 0, reordered), 0, 0, 1, 0, operand);
   worker.for_each(per_thread * worker.count, [&](long task) {
     const int owner = task / per_thread;
     const long start = worker.share_start(num_pairs, owner), end = worker.share_start(num_pairs, owner + 1);
@@ -244,7 +267,7 @@ void run_linear(const LinearArguments& a, Product product, Worker& worker) {
           const long row = a.grouping.tokens ? a.grouping.tokens[block.first_row + r] : block.first_row + r;
           if (!a.grouping.tokens && r + 2 < block.num_rows) fetch_row<F>(a, row + 2);
           const RowReader<F> read = input_row<F>(a, row, block.expert, reordered);
-          product.prepare(read, row, starts[t + 1] - starts[t], r - starts[t], operands + starts[t] * row_bytes);
+          product.prepare(read, row, block.expert, starts[t + 1] - starts[t], r - starts[t], operands + starts[t] * row_bytes);
         }
       }
     }
@@ -267,6 +290,9 @@ void run_linear(const LinearArguments& a, Product product, Worker& worker) {
 }  // namespace
 
 EXPORT void linear(const LinearArguments& a, Worker& worker) {
+#if defined(HAS_FIXED_POINT)
+  if (a.weight.element == kFixed) return run_linear<BFloat16>(a, FixedProduct{a}, worker);
+#endif
   with_format(a.weight.format, [&](auto format) {
     using F = decltype(format);
 #if !defined(ISA_PORTABLE)

@@ -92,9 +92,9 @@ void run_rope_write(const RopeWriteArguments& a, Worker& worker) {
   const long num_tokens = *a.num_rows, run = num_tokens > 4 * kPanel ? kPanel : 1;
   const long size = a.pages.head_size, heads = a.pages.num_kv_heads;
   const long num_runs = ceil_div(num_tokens, run);
-  // Head by head, as attention goes, so that a page is mostly read by the thread that wrote to it.
+  // In the order in which attention goes, so that a page is mostly read by the thread that wrote to it.
   worker.for_each(num_runs * heads, [&](long task) {
-    const long head = task / num_runs, first = task % num_runs * run;
+    const long head = task % heads, first = task / heads * run;
     if (a.slots && first + run < num_tokens) fetch_keys(a.pages, a.slots[first + run], head);
     for (long token = first; token < std::min(first + run, num_tokens); token++) {
       const Stored<F>* key = a.key.row<F>(token) + head * size;

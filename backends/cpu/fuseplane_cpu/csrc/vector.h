@@ -15,6 +15,9 @@
 #if defined(ISA_AVX512_VNNI)
 #define ISA_AVX512
 #endif
+#if !defined(ISA_PORTABLE) && !defined(ISA_AVX512_BF16)
+#define HAS_FIXED_POINT
+#endif
 #if defined(INTRINSICS_HEADER)
 #include INTRINSICS_HEADER
 #elif !defined(ISA_PORTABLE)
@@ -170,6 +173,17 @@ INLINE void add_quads(Ints& sum, Bits a, Bits b) {
   sum = (Ints)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)a, (__m512i)b);
 #else
   asm volatile("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+#endif
+}
+#endif
+
+#if defined(HAS_FIXED_POINT)
+// Each lane of `a` and `b` holds two signed 16-bit numbers. The sum wraps.
+INLINE void add_pairs(Ints& sum, Bits a, Bits b) {
+#if defined(ISA_AVX512_VNNI) && !defined(INTRINSICS_HEADER)
+  asm volatile("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+#else
+  pin(sum = (Ints)((Bits)sum + (Bits)dot_short_pairs((Shorts)a, (Shorts)b)));
 #endif
 }
 #endif

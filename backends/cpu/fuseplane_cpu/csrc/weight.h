@@ -2,11 +2,14 @@
 //
 // A quantised panel is a run of steps, each [16 columns][4 bytes]. A step holds 4 depths of 8-bit codes, or 8 of 4-bit
 // ones, the first four in the low nibbles. Its scales and zeros lie apart, as [panel][group][16 columns].
+//
+// A fixed-point panel's step holds 2 depths, and `column_scales` has its units. Its `scales` are [expert][depth]: each
+// input's weights were divided by that power of two, and the input is multiplied by it.
 #pragma once
 
 #include "tile.h"
 
-enum Element { kDense, kInt8, kInt4, kFloat8, kFloat4 };  // as in weights.py
+enum Element { kDense, kInt8, kInt4, kFloat8, kFloat4, kFixed };  // as in weights.py
 
 constexpr int kStepBytes = 4 * kPanel;
 
@@ -15,12 +18,12 @@ struct Weight {
   int64_t in_features, out_features, format, element;
   const char* scales;
   const char* zeros;  // may be null; int8 for 4-bit codes, and int16 for 8-bit ones
-  const float* column_scales;  // may be null; NVFP4's second level
+  float* column_scales;  // may be null; NVFP4's second level, or the units of fixed point
   int64_t scale_format, group_size, num_groups;
   const float* bias;  // may be null; padded like the panels
 
   long num_pairs() const { return ceil_div(out_features, 2 * kPanel); }
-  int bits() const { return element == kInt4 || element == kFloat4 ? 4 : 8; }
+  int bits() const { return element == kFixed ? 16 : element == kInt4 || element == kFloat4 ? 4 : 8; }
   int scale_bytes() const { return scale_format ? 2 : 4; }
 
   template <class F>
@@ -35,6 +38,8 @@ struct Weight {
   char* panel(long index) const {
     return data + index * panel_bytes<F>();
   }
+
+  const float* balance(long expert) const { return reinterpret_cast<const float*>(scales) + expert * round_up(in_features, kRun); }
 
   // `place` counts columns through [panel][group][16].
   INLINE Vec scales_at(long place) const {
