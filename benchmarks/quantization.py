@@ -85,7 +85,11 @@ def main() -> None:
     text = args.text.read_text() if args.text else " ".join(" ".join(dict.fromkeys(topics.values())).split())
 
     settings = {"max_model_len": MAX_LEN, "max_num_seqs": MAX_SEQS, "disable_log_stats": True}
-    llms = {name or "16-bit": LLM(args.model, quantization=name, **settings) for name in (None, *args.schemes)}
+    llms = {
+        "16-bit": LLM(args.model, **settings),
+        "no fixed point": LLM(args.model, disabled_kernels=["cpu_linear_fixed"], **settings),
+        **{name: LLM(args.model, quantization=name, **settings) for name in args.schemes},
+    }
     speeds: dict[tuple[str, str], list[float]] = {(name, workload): [] for name in llms for workload in WORKLOADS}
     for seed in range(args.rounds):
         for workload in WORKLOADS:
