@@ -127,6 +127,7 @@ def neighbours(model: str) -> None:
 
 def start(model: str) -> None:
     def process(*words: str, **environment: str) -> float:
+        environment["PYTHONDONTWRITEBYTECODE"] = ""  # an installed package has its bytecode, and a clone gains it
         run = partial(subprocess.run, check=True, capture_output=True, env=os.environ | environment)
         return seconds(partial(run, [sys.executable, "-c", *words]))
 
