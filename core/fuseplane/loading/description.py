@@ -11,10 +11,11 @@ from fuseplane.config import EngineSettings
 from fuseplane.config.base import describe
 from fuseplane.errors import CheckpointError, SettingsError
 from fuseplane.loading.checkpoint import Checkpoint
+from fuseplane.loading.dummy import RandomSource
 from fuseplane.loading.files import ModelFiles, open_model
 from fuseplane.loading.formats import find_format
 from fuseplane.loading.online import ONLINE_SCHEMES, OnlineFormat
-from fuseplane.loading.sources import CheckpointSource, RandomSource, Source
+from fuseplane.loading.sources import CheckpointSource, Source
 from fuseplane.loading.stacked import UnstackedStore
 from fuseplane.models import ARCHITECTURES, FOREIGN, Architecture, foreign
 from fuseplane.models.config import ModelConfig

@@ -1,6 +1,5 @@
-"""Where weights' values come from: a checkpoint, or a random generator."""
+"""Where weights' values come from."""
 
-import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import replace
@@ -19,7 +18,6 @@ from fuseplane.backend import (
     WeightScheme,
 )
 from fuseplane.loading.cut import cut_projection
-from fuseplane.loading.online import quantize_weight
 
 
 def projections(weight: LinearWeight) -> Iterator[tuple[Projection, Cut | None]]:
@@ -47,7 +45,7 @@ class Source(ABC):
     def linear(self, weight: LinearWeight) -> Iterator[LinearTensors]:
         for one, cut in projections(weight):
             if weight.scheme is None:
-                tensors = LinearTensors(self.parameter(_dense(one, weight, cut)))
+                tensors = LinearTensors(self.parameter(dense_parameter(one, weight, cut)))
             else:
                 tensors = self.quantized(one, weight, weight.scheme)
                 tensors = cut_projection(tensors, cut, weight.scheme) if cut else tensors
@@ -66,7 +64,7 @@ class CheckpointSource(Source):
             if weight.scheme and self._format:
                 self._format.check(self._store, one, weight.scheme)
             else:
-                self.check(_dense(one, weight))
+                self.check(dense_parameter(one, weight))
             if weight.has_bias:
                 self.check(_bias(one, weight))
 
@@ -86,27 +84,7 @@ class CheckpointSource(Source):
         return scale("k"), scale("v")
 
 
-class RandomSource(Source):
-    """A tensor depends only on its name and shape, and is sized to keep activations near 1."""
-
-    def parameter(self, parameter: Parameter) -> torch.Tensor:
-        if parameter.cut:
-            return parameter.cut.of(self.parameter(Parameter(parameter.name, parameter.cut.whole, parameter.dtype)))
-        generator = torch.Generator().manual_seed(zlib.crc32(parameter.name.encode()))
-        noise = torch.empty(parameter.shape, dtype=torch.float32).uniform_(-1, 1, generator=generator)
-        if len(parameter.shape) > 1:
-            return noise.mul_((3 / parameter.shape[-1]) ** 0.5).to(parameter.dtype)
-        return (noise / 10 + parameter.name.endswith(".weight")).to(parameter.dtype)
-
-    def quantized(self, projection: Projection, weight: LinearWeight, scheme: WeightScheme) -> LinearTensors:
-        tensors = quantize_weight(self.parameter(_dense(projection, weight)), scheme)
-        if (activations := scheme.activations) and activations.has_static_scale:
-            # Room for inputs up to 8.
-            return replace(tensors, input_scale=8 / {"fp8": 448, "int8": 127, "nvfp4": 448 * 6}[activations.element])
-        return tensors
-
-
-def _dense(projection: Projection, weight: LinearWeight, cut: Cut | None = None) -> Parameter:
+def dense_parameter(projection: Projection, weight: LinearWeight, cut: Cut | None = None) -> Parameter:
     shape = (len(cut.rows) if cut else projection.width, weight.in_features if cut else projection.in_features)
     return Parameter(f"{projection.name}.weight", shape, weight.dtype, cut)
 

@@ -24,7 +24,7 @@ from fuseplane.backend import (
     TensorSpec,
 )
 from fuseplane.compiler.graph import output_specs
-from fuseplane.loading.sources import RandomSource
+from fuseplane.loading.dummy import RandomSource
 from fuseplane.loading.weights import Weight, load_weights
 from fuseplane.reference.attention import REFERENCE_ATTENTION
 from fuseplane.reference.emulation import emulated_linear
