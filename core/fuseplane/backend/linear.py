@@ -125,3 +125,4 @@ class LinearKernel:
     is_invariant: bool = False  # a token's results are the same bits, whatever else is in the step
     aligned_width: Callable[[LinearWeight], int] = unpadded  # it is padded to this too, where fuse_act_padding is on
     padded_bytes: Callable[[LinearWeight], int] = lambda _: 0  # what its layout takes beyond `num_bytes`
+    packs_on_device: bool = False  # `pack` also takes tensors that are already on the device, as dummy weights then are

@@ -1,30 +1,64 @@
-"""Random weights, for `load_format="dummy"` and the conformance kit."""
+"""Random weights, for `load_format="dummy"` and the conformance kit.
+
+The host draws only a small sample for a large tensor, and the device fills the tensor with copies of it. That takes
+almost no time, and gives the same values on every device.
+"""
 
 import zlib
 from dataclasses import replace
+from math import lcm, prod
 
 import torch
+from torch import Tensor
 
 from fuseplane.backend import LinearTensors, LinearWeight, Parameter, Projection, WeightScheme
 from fuseplane.loading.online import quantize_weight
 from fuseplane.loading.sources import Source, dense_parameter
 
+_MOST_DRAWN_WHOLE = 1 << 21  # values
+# Both are primes, so that the copies line up with no row and no kernel's tile.
+_SAMPLE_VALUES = 262_139
+_SAMPLE_ROWS = 31  # of a quantised weight
+
 
 class RandomSource(Source):
     """A tensor depends only on its name and shape, and is sized to keep activations near 1."""
 
-    def parameter(self, parameter: Parameter) -> torch.Tensor:
+    def __init__(self, device: str = "cpu") -> None:
+        self._device = device
+
+    def on(self, device: str) -> Source:
+        return self if device == self._device else RandomSource(device)
+
+    def parameter(self, parameter: Parameter) -> Tensor:
         if parameter.cut:
             return parameter.cut.of(self.parameter(Parameter(parameter.name, parameter.cut.whole, parameter.dtype)))
-        generator = torch.Generator().manual_seed(zlib.crc32(parameter.name.encode()))
-        noise = torch.empty(parameter.shape, dtype=torch.float32).uniform_(-1, 1, generator=generator)
-        if len(parameter.shape) > 1:
-            return noise.mul_((3 / parameter.shape[-1]) ** 0.5).to(parameter.dtype)
-        return (noise / 10 + parameter.name.endswith(".weight")).to(parameter.dtype)
+        size = prod(parameter.shape)
+        return self._filled(_draw(parameter, size if size <= _MOST_DRAWN_WHOLE else _SAMPLE_VALUES), parameter.shape)
 
     def quantized(self, projection: Projection, weight: LinearWeight, scheme: WeightScheme) -> LinearTensors:
-        tensors = quantize_weight(self.parameter(dense_parameter(projection, weight)), scheme)
+        dense = dense_parameter(projection, weight)
+        num_rows, depth = dense.shape
+        # Rows that share a scale are drawn together.
+        drawn = max(scheme.scale_rows or 1, _SAMPLE_ROWS) if num_rows * depth > _MOST_DRAWN_WHOLE else num_rows
+        drawn = min(lcm(drawn, scheme.scale_rows or 1), num_rows)
+        tensors = quantize_weight(_draw(dense, drawn * depth).view(drawn, depth), scheme)
+        for name in ("weight", "scales", "zeros"):
+            if (sample := getattr(tensors, name)) is not None:
+                tensors = replace(tensors, **{name: self._filled(sample, (num_rows, sample.shape[1]))})  # type: ignore[arg-type]
         if (activations := scheme.activations) and activations.has_static_scale:
             # Room for inputs up to 8.
             return replace(tensors, input_scale=8 / {"fp8": 448, "int8": 127, "nvfp4": 448 * 6}[activations.element])
         return tensors
+
+    def _filled(self, sample: Tensor, shape: tuple[int, ...]) -> Tensor:
+        values, size = sample.flatten().to(self._device), prod(shape)
+        return (values if len(values) == size else values.repeat(-(-size // len(values)))[:size]).view(shape)
+
+
+def _draw(parameter: Parameter, count: int) -> Tensor:
+    generator = torch.Generator().manual_seed(zlib.crc32(parameter.name.encode()))
+    noise = torch.empty(count, dtype=torch.float32).uniform_(-1, 1, generator=generator)
+    if len(parameter.shape) > 1:
+        return noise.mul_((3 / parameter.shape[-1]) ** 0.5).to(parameter.dtype)
+    return (noise / 10 + parameter.name.endswith(".weight")).to(parameter.dtype)
