@@ -5,7 +5,8 @@ import json
 import logging
 import time
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from hashlib import sha256
 from itertools import groupby
 from pathlib import Path
@@ -16,10 +17,12 @@ import torch
 from torch import Tensor
 
 from fuseplane import __version__, ops
-from fuseplane.backend import Call, Device, Program, Slot
+from fuseplane.backend import Call, Device, Program, Runtime, Slot, row_counts
 from fuseplane.compiler.cache import CompileCache
+from fuseplane.compiler.graph import op_nodes
 from fuseplane.compiler.plan import Plan
-from fuseplane.compiler.selection import INDUCTOR, REFERENCE
+from fuseplane.compiler.selection import INDUCTOR, Selector
+from fuseplane.config import CompilationMode
 from fuseplane.config.levels import MODE
 from fuseplane.errors import SettingsError, brief
 from fuseplane.plugins import Plugins
@@ -27,6 +30,7 @@ from fuseplane.plugins import Plugins
 logger = logging.getLogger("fuseplane")
 _KEYED_SETTINGS = ("optimization_level", "compilation_config.", "kernel_config.", "disabled_kernels")
 _PATH_SETTINGS = ("debug_dump_path", "cache_dir")
+_TRIAL_ROWS = row_counts(2, 2, 1)
 Compiled = Callable[[list[Tensor]], Sequence[Tensor]]
 
 
@@ -35,6 +39,7 @@ class Piece:
 
     def __init__(self, calls: Sequence[Call]) -> None:
         self.calls = calls
+        self.name = "+".join(call.site.op for call in calls)
         made = [slot for call in calls for slot in call.outputs]
         released = [slot for call in calls for slot in call.releases]
         self.inputs = list(dict.fromkeys(slot for call in calls for slot in call.inputs.values() if slot not in made))
@@ -72,6 +77,7 @@ class Piece:
 class LoweringReport:
     num_compiled: int = 0  # distinct pieces, compiled during this start
     num_loaded: int = 0  # distinct pieces, found in the cache
+    failures: dict[str, str] = field(default_factory=dict)  # why a planned piece is not compiled, by its ops
 
 
 class Lowering:
@@ -83,7 +89,7 @@ class Lowering:
         self._plugins = plugins
         self._cache = CompileCache(plan.settings.compilation_config.cache_dir)
         self._compiled: dict[str, Compiled | None] = {}  # by structure
-        self._has_warned = False
+        self._general_failure: str | None = None  # after which no other piece is tried
 
     def lower(self, program: Program) -> Program:
         splits_first = not self._plan.settings.compilation_config.use_inductor_graph_partition
@@ -94,16 +100,16 @@ class Lowering:
         calls: list[Call] = []
         for (is_plain, _), run in groupby(program.calls, kind):
             found = list(run)
-            calls += self._lowered(found) if is_plain else found
+            calls += self._lowered(found, program.cache.runtime) if is_plain else found
         return replace(program, calls=tuple(calls))
 
-    def _lowered(self, calls: list[Call]) -> list[Call]:
+    def _lowered(self, calls: list[Call], runtime: Runtime) -> list[Call]:
         piece = Piece(calls)
         structure = repr(piece.structure())
         if structure not in self._compiled:
             self._compiled[structure] = self._load(piece, structure)
         if (compiled := self._compiled[structure]) is None:
-            return [replace(call, kernel=REFERENCE) for call in calls]
+            return [self._on_kernel(call, runtime) for call in calls]
 
         def run(**inputs: Tensor) -> tuple[Tensor, ...]:
             tensors = [tensor.contiguous() for tensor in (*inputs.values(), *piece.weights)]
@@ -113,27 +119,57 @@ class Lowering:
         inputs: dict[str, Slot] = {f"x{index}": slot for index, slot in enumerate(piece.inputs)}
         site = replace(
             calls[-1].site,
-            op="+".join(call.site.op for call in calls),
+            op=piece.name,
             args={name: slot.spec for name, slot in inputs.items()},
             outputs=tuple(slot.spec for slot in piece.outputs),
         )
         is_split = any(call.is_split for call in calls)
         return [Call(site, INDUCTOR, run, inputs, {}, tuple(piece.outputs), False, piece.releases, is_split)]
 
+    def _on_kernel(self, call: Call, runtime: Runtime) -> Call:
+        kernel = self._selector_without_compiler.kernel(call.site, self._ops[call.site.op]).chosen
+        return replace(call, kernel=kernel.name, run=kernel.load(call.site, runtime))
+
+    @cached_property
+    def _ops(self) -> dict[str, ops.Op]:
+        return {op.name: op for part in self._plan.ranges for _, op in op_nodes(part.graph)}
+
+    @cached_property
+    def _selector_without_compiler(self) -> Selector:
+        """`none` in `custom_ops` only made room for Inductor. An op that is turned off by name stays off."""
+        plan, config = self._plan, self._plan.settings.compilation_config
+        entries = ["all" if entry == "none" else entry for entry in config.custom_ops or ()]
+        config = config.model_copy(update={"mode": CompilationMode.NONE, "custom_ops": entries})
+        settings = plan.settings.model_copy(update={"compilation_config": config})
+        return Selector(self._plugins, plan.selector.device, plan.cache, settings)
+
     def _load(self, piece: Piece, structure: str) -> Compiled | None:
         key = sha256(json.dumps([structure, *self._context(piece)], default=str).encode()).hexdigest()
         if (package := self._cache.read(key)) is not None:
             try:
-                compiled = _open(package, self._plan.selector.device)
+                compiled = self._open_and_try(package, piece)
                 self.report.num_loaded += 1
                 return compiled
             except RuntimeError as error:
                 logger.warning("a piece in the compile cache does not load (%s), so it is rebuilt", brief(error))
         if (package := self._compile(piece)) is None:
             return None
+        try:
+            compiled = self._open_and_try(package, piece)
+        except RuntimeError as error:
+            self._fail(piece, f"what Inductor built does not run ({brief(error)}); check the toolchain", True)
+            return None
         self._cache.write(key, package)
         self.report.num_compiled += 1
-        return _open(package, self._plan.selector.device)
+        return compiled
+
+    def _open_and_try(self, package: bytes, piece: Piece) -> Compiled:
+        """A package loads its device code only when it first runs."""
+        device = self._plan.selector.device
+        compiled, specs = _open(package, device), (slot.spec for slot in piece.inputs)
+        inputs = [torch.zeros(spec.shape(_TRIAL_ROWS), dtype=spec.dtype, device=device.torch_device) for spec in specs]
+        compiled([*inputs, *(weight.contiguous() for weight in piece.weights)])
+        return compiled
 
     def _context(self, piece: Piece) -> Iterator[Any]:
         """What else decides the code: the settings, the machine, and the version and source of all that had a say."""
@@ -149,26 +185,29 @@ class Lowering:
         yield [sha256(file.read_bytes()).hexdigest() for file in sorted(files) if file.is_file()]
 
     def _compile(self, piece: Piece) -> bytes | None:
+        if self._general_failure:
+            self.report.failures[piece.name] = self._general_failure
+            return None
         from fuseplane.compiler import inductor  # several seconds of imports, which a warm start never pays
 
-        selector, names, begin = (
-            self._plan.selector,
-            ", ".join(call.site.op for call in piece.calls),
-            time.perf_counter(),
-        )
+        selector, begin = self._plan.selector, time.perf_counter()
         assert selector.compiler is not None
         try:
             specs = [slot.spec for slot in piece.inputs]
             package = inductor.compile_package(piece, specs, piece.weights, selector.device, selector.compiler)
         except inductor.CompileError as error:
-            if self._plan.origins[MODE].origin == "user":
-                raise SettingsError(f"mode=VLLM_COMPILE cannot be honoured, for {error}, or set mode=NONE") from None
-            if not (error.is_general and self._has_warned):
-                logger.warning("plain ops run uncompiled, which is slower, for %s", error)
-            self._has_warned = True
+            self._fail(piece, str(error), error.is_general)
             return None
-        logger.info("compiled %s in %.1f s", names, time.perf_counter() - begin)
+        logger.info("compiled %s in %.1f s", piece.name, time.perf_counter() - begin)
         return package
+
+    def _fail(self, piece: Piece, reason: str, is_general: bool) -> None:
+        if self._plan.origins[MODE].origin == "user":
+            raise SettingsError(f"mode=VLLM_COMPILE cannot be honoured, for {reason}, or set mode=NONE") from None
+        subject = "the plain ops are" if is_general else f"{piece.name} is"
+        logger.warning("%s not compiled, so the backend's kernels run instead: %s", subject, reason)
+        self.report.failures[piece.name] = reason
+        self._general_failure = reason if is_general else None
 
 
 def _open(package: bytes, device: Device) -> Compiled:
