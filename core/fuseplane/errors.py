@@ -20,6 +20,14 @@ class RequestError(FuseplaneError, ValueError):
     """One request is refused. The engine and its other requests are unaffected."""
 
 
+class CacheTooSmallError(RequestError):
+    """The request is within the model's context, and needs more than the whole KV cache."""
+
+
+class NonFiniteLogitsError(RequestError):
+    """The model gave NaN or infinity for one request. The engine and its other requests are unaffected."""
+
+
 class PlatformError(FuseplaneError, RuntimeError):
     """No usable platform was found, or a backend is broken."""
 

@@ -20,8 +20,9 @@ from fuseplane.inputs import Prompt
 from fuseplane.log import configure_logging
 from fuseplane.outputs import BeamSearchOutput, RequestOutput
 from fuseplane.sampling_params import BeamSearchParams, SamplingParams
-from fuseplane.text.chat import Message, is_batch
+from fuseplane.text.chat import ChatPrompt, Message, is_batch
 from fuseplane.text.tokenizer import Tokenizer
+from fuseplane.vllm_arguments import check_call
 
 Params = SamplingParams | Sequence[SamplingParams] | None
 
@@ -42,12 +43,16 @@ class LLM:
         return self._engine
 
     def generate(
-        self, prompts: Prompt | Sequence[Prompt], sampling_params: Params = None, *, use_tqdm: bool = True
+        self,
+        prompts: Prompt | Sequence[Prompt],
+        sampling_params: Params = None,
+        *,
+        use_tqdm: bool = True,
+        **vllm_arguments: Any,
     ) -> list[RequestOutput]:
         """One output for each prompt, in order. If any prompt is refused, none is started."""
-        requests = self._make_requests(_listed(prompts), sampling_params)
-        self._take_turn(lambda engine: _run_requests(engine, requests, use_tqdm))
-        return [request.output() for request in requests]
+        check_call(vllm_arguments)
+        return self._run(self._make_requests(_listed(prompts), sampling_params), use_tqdm)
 
     def chat(
         self,
@@ -60,8 +65,11 @@ class LLM:
         continue_final_message: bool = False,
         tools: Sequence[Mapping[str, Any]] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        cache_salt: str | None = None,
+        **vllm_arguments: Any,
     ) -> list[RequestOutput]:
         """One output for a conversation, or one for each of a list of conversations."""
+        check_call(vllm_arguments)
         options = {
             "chat_template": chat_template,
             "add_generation_prompt": add_generation_prompt,
@@ -71,11 +79,16 @@ class LLM:
         }
         conversations: Any = messages if is_batch(messages) else [messages]
         prompts = [self.engine.intake.chat_prompt(conversation, **options) for conversation in conversations]
-        return self.generate(prompts, sampling_params, use_tqdm=use_tqdm)
+        return self._run(self._make_requests(prompts, sampling_params, cache_salt), use_tqdm)
 
     def beam_search(
-        self, prompts: Prompt | Sequence[Prompt], params: BeamSearchParams, use_tqdm: bool = False
+        self,
+        prompts: Prompt | Sequence[Prompt],
+        params: BeamSearchParams,
+        use_tqdm: bool = False,
+        **vllm_arguments: Any,
     ) -> list[BeamSearchOutput]:
+        check_call(vllm_arguments)
         if not isinstance(params, BeamSearchParams):
             raise RequestError("beam_search takes a BeamSearchParams; import it from fuseplane")
         searches = [BeamSearch(self.engine, prompt, params) for prompt in _listed(prompts)]
@@ -110,16 +123,22 @@ class LLM:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _make_requests(self, prompts: list[Prompt], given: Params) -> list[Request]:
+    def _run(self, requests: list[Request], use_tqdm: bool) -> list[RequestOutput]:
+        self._take_turn(lambda engine: _run_requests(engine, requests, use_tqdm))
+        return [request.output() for request in requests]
+
+    def _make_requests(
+        self, prompts: Sequence[Prompt | ChatPrompt], given: Params, cache_salt: str | None = None
+    ) -> list[Request]:
         each = given if isinstance(given, Sequence) else [SamplingParams() if given is None else given] * len(prompts)
         if len(each) != len(prompts):
             raise RequestError(f"{len(prompts)} prompts have {len(each)} sets of parameters; give one, or one each")
         requests = []
         for index, (prompt, params) in enumerate(zip(prompts, each, strict=True)):
             try:
-                requests.append(self.engine.intake.make_request(prompt, params))
+                requests.append(self.engine.intake.make_request(prompt, params, cache_salt=cache_salt))
             except RequestError as error:
-                raise RequestError(f"prompt {index}: {error}" if len(prompts) > 1 else str(error)) from None
+                raise type(error)(f"prompt {index}: {error}" if len(prompts) > 1 else str(error)) from None
         return requests
 
     def _take_turn(self, work: Callable[[Engine], None]) -> None:

@@ -6,7 +6,9 @@ from typing import Annotated, Any
 from pydantic import Field, field_validator, model_validator
 
 from fuseplane.config.base import Settings
+from fuseplane.errors import SettingsError
 from fuseplane.outputs import RequestOutputKind as RequestOutputKind
+from fuseplane.vllm_arguments import SAMPLING_FIELDS, refusal
 
 _Text = Annotated[str, Field(min_length=1)]
 
@@ -37,7 +39,9 @@ class SamplingParams(Settings):
 
     n: int = Field(1, ge=1, le=16384, description="number of completions")
     temperature: float = Field(1.0, ge=0, le=1e6, description="0 always takes the likeliest token")
-    top_p: float = Field(1.0, gt=0, le=1, description="keep the likeliest tokens up to this total probability")
+    top_p: float = Field(
+        1.0, ge=0, le=1, description="keep the likeliest tokens up to this total probability; 0 keeps one"
+    )
     top_k: int = Field(0, ge=-1, description="keep this many of the likeliest tokens; 0 or -1 keeps all")
     min_p: float = Field(0.0, ge=0, le=1, description="drop tokens below this share of the top probability")
     seed: int | None = Field(None, description="makes this request's samples repeatable")
@@ -65,6 +69,15 @@ class SamplingParams(Settings):
     output_kind: RequestOutputKind = Field(
         RequestOutputKind.CUMULATIVE, exclude=True, description="what AsyncLLM.generate yields"
     )
+
+    def __init__(self, **values: Any) -> None:
+        if not SAMPLING_FIELDS.keys().isdisjoint(values):
+            if values.get("best_of") == values.get("n"):
+                values.pop("best_of", None)
+            if cause := refusal(values, SAMPLING_FIELDS):
+                raise SettingsError(cause)
+            values = {name: value for name, value in values.items() if name not in SAMPLING_FIELDS}
+        super().__init__(**values)
 
     @field_validator("stop", "stop_token_ids", mode="before")
     @classmethod

@@ -14,7 +14,8 @@ from support.requests import complete, greedy, tokens
     ("values", "cause"),
     [
         *(({name: bad}, name) for name in ("temperature", "top_p", "min_p") for bad in (math.nan, math.inf, -0.1)),
-        ({"top_p": 0}, "top_p"),
+        ({"best_of": 3}, "best_of=3 .*cumulative_logprob"),
+        ({"bad_words": ["a"], "truncate_prompt_tokens": 4}, "bad_words.*truncate_prompt_tokens"),
         ({"top_k": -2}, "top_k"),
         ({"top_k": 1.5}, "top_k"),
         ({"n": 0}, "n=0"),
@@ -55,6 +56,8 @@ def test_a_bad_assignment_changes_nothing():
         (b"the", {}, "not a prompt"),
         ([9, 10], {}, "prompt_token_ids"),
         ({"prompt_tokens": [9]}, {}, "not a prompt"),
+        ({"prompt": "the", "cache_salt": 7}, {}, "cache_salt"),
+        ({"prompt": "the", "multi_modal_data": {"image": b""}}, {}, "only text"),
         (tokens([1.5]), {}, "integers"),
         ({"prompt_token_ids": "9"}, {}, "integers"),
         ({"prompt_token_ids": 9}, {}, "integers"),

@@ -28,9 +28,11 @@ class BeamSearch:
         whole = engine.intake.make_request(
             prompt, SamplingParams(max_tokens=params.max_tokens, ignore_eos=params.ignore_eos)
         )
+        if whole.cache_error:  # some beam always goes on to the last step
+            raise whole.cache_error
         self._engine = engine
+        self._whole = whole
         self._params = params
-        self._eos_token_ids = whole.eos_token_ids
         self._steps_left = whole.max_tokens
         self._beams: list[tuple[BeamSearchSequence, Request | None]] = [
             (BeamSearchSequence(whole.prompt_token_ids), None)
@@ -43,12 +45,14 @@ class BeamSearch:
         return not (self._steps_left and self._beams)
 
     def submit(self) -> None:
-        # Twice the width leaves a full set of beams even if every beam's best token ends it.
-        count = 2 * self._params.beam_width
-        params = SamplingParams(temperature=0, max_tokens=1, logprobs=count, detokenize=False)
         parents, self._requests = self._requests, []
         for beam, parent in self._beams:
-            request = self._engine.intake.make_request({"prompt_token_ids": beam.tokens}, params, max_logprobs=count)
+            # Twice the width leaves a full set of beams even if every beam's best token ends it.
+            count = 2 * self._params.beam_width + len(self._suppressed(beam))
+            params = SamplingParams(temperature=0, max_tokens=1, logprobs=count, detokenize=False)
+            request = self._engine.intake.make_request(
+                {"prompt_token_ids": beam.tokens}, params, max_logprobs=count, cache_salt=self._whole.cache_salt
+            )
             request.keeps_blocks = True
             self._engine.add(request, parent)
             self._requests.append(request)
@@ -57,14 +61,15 @@ class BeamSearch:
     def advance(self) -> None:
         candidates = []
         for (beam, _), request in zip(self._beams, self._requests, strict=True):
-            scores = request.completions[0].logprobs[0]
-            best = [(token, entry) for token, entry in scores.items() if entry.rank <= 2 * self._params.beam_width]
+            scores, suppressed = request.completions[0].logprobs[0], self._suppressed(beam)
             candidates += [
-                _Candidate(beam.cum_logprob + one.logprob, token, scores, beam, request) for token, one in best
+                _Candidate(beam.cum_logprob + one.logprob, token, scores, beam, request)
+                for token, one in scores.items()
+                if one.rank <= (request.params.logprobs or 0) and token not in suppressed
             ]
         self._beams = []
         for candidate in sorted(candidates, key=lambda candidate: -candidate.cum_logprob):
-            if candidate.token in self._eos_token_ids:
+            if candidate.token in self._whole.eos_token_ids:
                 self._ended.append(candidate.extended())
             elif len(self._beams) < self._params.beam_width:
                 self._beams.append((candidate.extended(), candidate.request))
@@ -83,6 +88,10 @@ class BeamSearch:
             for beam in best:
                 beam.text = tokenizer.decode(beam.tokens)
         return BeamSearchOutput(best)
+
+    def _suppressed(self, beam: BeamSearchSequence) -> frozenset[int]:
+        suppression = self._whole.suppression
+        return suppression.always | suppression.after(beam.tokens, not beam.logprobs) if suppression else frozenset()
 
     def _score(self, beam: BeamSearchSequence) -> float:
         """vLLM's: the length counts the prompt, and not an end-of-text token."""

@@ -10,12 +10,17 @@ from typing import Any
 from fuseplane.config import EngineSettings
 from fuseplane.engine.grammar import Grammar, Grammars
 from fuseplane.engine.request import Request
-from fuseplane.errors import RequestError
-from fuseplane.inputs import Prompt, TokensPrompt
+from fuseplane.engine.suppression import Suppression
+from fuseplane.errors import CacheTooSmallError, RequestError
+from fuseplane.inputs import Prompt
 from fuseplane.loading.description import ModelDescription
 from fuseplane.sampling_params import SamplingParams, StructuredOutputsParams
-from fuseplane.text.chat import Message
+from fuseplane.text.chat import ChatPrompt, Message
 from fuseplane.text.tokenizer import Tokenizer
+from fuseplane.vllm_arguments import PROMPT_ENTRIES, refusal
+
+_PROMPT_KEYS = {"prompt", "prompt_token_ids", "cache_salt", *PROMPT_ENTRIES}
+_MORE_CACHE = "give the cache more memory (gpu_memory_utilization or kv_cache_memory_bytes)"
 
 
 class Intake:
@@ -30,38 +35,60 @@ class Intake:
         self._seeds = random.Random(settings.seed)
         self._grammars: Grammars | None = None
         self._lock = threading.Lock()
+        self._suppression: Suppression | None = None
         own_eos = tokenizer.eos_token_id if tokenizer else None
         self.eos_token_ids = model.eos_token_ids
         if own_eos is not None and own_eos < model.config.vocab_size:
             self.eos_token_ids |= {own_eos}
 
     def default_params(self) -> SamplingParams:
-        return SamplingParams(**self._model.sampling_defaults)
+        return SamplingParams(**self._defaults_for(SamplingParams()))
 
-    def make_request(self, prompt: Prompt, params: SamplingParams, max_logprobs: int | None = None) -> Request:
-        """Raises `RequestError`, and touches no state that another request depends on. Any thread may call it."""
-        text, token_ids = self._read_prompt(prompt)
+    def make_request(
+        self,
+        prompt: Prompt | ChatPrompt,
+        params: SamplingParams,
+        max_logprobs: int | None = None,
+        *,
+        cache_salt: str | None = None,
+    ) -> Request:
+        """Raises `RequestError`, and touches no state that another request depends on. Any thread may call it.
+
+        `cache_salt` takes the place of the prompt's own.
+        """
+        text, token_ids, own_salt = self._read_prompt(prompt)
+        cache_salt = own_salt if cache_salt is None else cache_salt
+        if not isinstance(cache_salt, str | None):
+            raise RequestError(f"cache_salt is of type {type(cache_salt).__name__}; give a string")
         params = self._with_defaults(params)
         eos_token_ids = frozenset() if params.ignore_eos else self.eos_token_ids
         self._check_params(params, self._settings.max_logprobs if max_logprobs is None else max_logprobs)
-        if params.min_tokens and len({*params.stop_token_ids, *eos_token_ids}) == self._model.config.vocab_size:
+        suppressed = (
+            self._suppression.always | self._suppression.first if params.min_tokens and self._suppression else ()
+        )
+        if (
+            params.min_tokens
+            and len({*params.stop_token_ids, *eos_token_ids, *suppressed}) == self._model.config.vocab_size
+        ):
             raise RequestError("min_tokens cannot be met when every token is a stop token; shorten stop_token_ids")
+        max_tokens, cache_error = self._fit(len(token_ids), params)
         return Request(
             request_id=str(next(self._ids)),
             prompt=text,
             prompt_token_ids=token_ids,
             params=params,
-            max_tokens=self._fit(len(token_ids), params.max_tokens),
+            max_tokens=max_tokens,
             grammar=self._compile(params.structured_outputs) if params.structured_outputs else None,
             seed=self._seeds.getrandbits(64) if params.seed is None else params.seed,
             eos_token_ids=eos_token_ids,
+            cache_salt=cache_salt,
+            suppression=self._suppression,
+            starts_reply=isinstance(prompt, ChatPrompt) and prompt.starts_reply,
+            cache_error=cache_error,
         )
 
-    def chat_prompt(self, messages: Sequence[Message], **options: Any) -> TokensPrompt:
-        tokenizer = self.require_tokenizer("chat")
-        text = tokenizer.chat_template.render(messages, **options)
-        # The template writes whatever special tokens the model expects.
-        return {"prompt": text, "prompt_token_ids": tokenizer.encode(text, add_special_tokens=False)}
+    def chat_prompt(self, messages: Sequence[Message], /, **options: Any) -> ChatPrompt:
+        return self.require_tokenizer("chat").encode_chat(messages, options, limit=self._model.max_context)
 
     def require_tokenizer(self, purpose: str) -> Tokenizer:
         if self._tokenizer is None:
@@ -75,21 +102,26 @@ class Intake:
                 self._grammars = Grammars(tokenizer, self._model.config.vocab_size, self.eos_token_ids)
         return self._grammars.compile(constraint)
 
-    def _read_prompt(self, prompt: Any) -> tuple[str | None, list[int]]:
+    def _read_prompt(self, prompt: Any) -> tuple[str | None, list[int], str | None]:
+        """Its text, its token ids and its cache salt."""
+        if isinstance(prompt, ChatPrompt):
+            prompt = {"prompt": prompt.text, "prompt_token_ids": prompt.token_ids}
         fields = {"prompt": prompt} if isinstance(prompt, str) else prompt
-        if not isinstance(fields, Mapping) or not fields or fields.keys() - {"prompt", "prompt_token_ids"}:
+        if not isinstance(fields, Mapping) or not fields or fields.keys() - _PROMPT_KEYS:
             raise RequestError(f"{prompt!r:.60} is not a prompt; give a string or {{'prompt_token_ids': [...]}}")
-        text, token_ids = fields.get("prompt"), fields.get("prompt_token_ids")
+        if cause := refusal(fields, PROMPT_ENTRIES):
+            raise RequestError(cause)
+        text, token_ids, cache_salt = fields.get("prompt"), fields.get("prompt_token_ids"), fields.get("cache_salt")
         if token_ids is None:
             if not isinstance(text, str) or not text:
                 raise RequestError("the prompt is empty or is not a string; give some text")
-            token_ids = self.require_tokenizer("a text prompt").encode(text)
+            token_ids = self.require_tokenizer("a text prompt").encode(text, limit=self._model.max_context)
             if not token_ids:
                 raise RequestError(f"the prompt {text!r:.60} gives no tokens with this tokenizer; give other text")
         checked = self._token_ids(token_ids, "the prompt")
         if not checked:
             raise RequestError("the prompt is empty; give at least one token id")
-        return text, checked
+        return text, checked, cache_salt
 
     def _token_ids(self, given: Iterable[Any], place: str) -> list[int]:
         try:
@@ -105,12 +137,24 @@ class Intake:
     def _with_defaults(self, params: Any) -> SamplingParams:
         if not isinstance(params, SamplingParams):
             raise RequestError(f"{params!r:.60} is not a set of sampling parameters; give a SamplingParams")
-        defaults = self._model.sampling_defaults.items()
-        values = params.__dict__ | {name: value for name, value in defaults if name not in params.model_fields_set}
+        values = params.__dict__ | self._defaults_for(params)
         if values["max_tokens"] is not None:
             values["max_tokens"] = max(values["max_tokens"], params.min_tokens)
         # Validating again copies the lists, which the caller may have changed in place, or may yet.
         return SamplingParams(**values)
+
+    def _defaults_for(self, params: SamplingParams) -> dict[str, Any]:
+        """The model's values for the fields that were left out. They give way to those that were not."""
+        given = params.model_fields_set
+        defaults = {name: value for name, value in self._model.sampling_defaults.items() if name not in given}
+        if self._tokenizer is None or not params.detokenize:
+            defaults.pop("stop", None)
+        if "min_tokens" in defaults and (max_tokens := defaults.get("max_tokens", params.max_tokens)) is not None:
+            if "max_tokens" in given:
+                defaults["min_tokens"] = min(defaults["min_tokens"], max_tokens)
+            else:
+                defaults["max_tokens"] = max(defaults["min_tokens"], max_tokens)
+        return defaults
 
     def _check_params(self, params: SamplingParams, max_logprobs: int) -> None:
         self._token_ids(params.stop_token_ids, "stop_token_ids")
@@ -123,9 +167,9 @@ class Intake:
                     f"{name}={wanted} exceeds the limit of {max_logprobs}; lower it or raise max_logprobs"
                 )
 
-    def _fit(self, prompt_len: int, max_tokens: int | None) -> int:
-        """How many tokens the request may generate."""
-        limit = self._model.max_context
+    def _fit(self, prompt_len: int, params: SamplingParams) -> tuple[int, CacheTooSmallError | None]:
+        """How many tokens the request may generate and, if the cache sets that number, the error for reaching it."""
+        limit, max_tokens = self._model.max_context, params.max_tokens
         if prompt_len + (max_tokens != 0) > limit:
             raise RequestError(
                 f"the prompt has {prompt_len} tokens, which leaves none of this model's maximum context length of "
@@ -133,10 +177,18 @@ class Intake:
             )
         # The last token is never computed, so it needs no slot.
         room = self._cache_tokens - prompt_len + 1
-        wanted = min(max(room, 1) if max_tokens is None else max_tokens, limit - prompt_len)
-        if max(wanted, 1) > room:
-            raise RequestError(
-                f"{prompt_len} prompt tokens and {wanted} output tokens exceed the whole cache, which holds "
-                f"{self._cache_tokens}; shorten the request, or give the cache more memory"
+        wanted = min(limit if max_tokens is None else max_tokens, limit - prompt_len)
+        if max(wanted, 1) <= room:
+            return wanted, None
+        # An output with no limit of the caller's own usually stops long before the cache is full, so it may try.
+        is_open_ended = max_tokens in (None, self._model.sampling_defaults.get("max_tokens"))
+        needed = min(max(params.min_tokens, 1), wanted) if is_open_ended else wanted
+        if max(needed, 1) > room:
+            raise CacheTooSmallError(
+                f"{prompt_len} prompt tokens and {needed} output tokens exceed the whole cache, which holds "
+                f"{self._cache_tokens}; shorten the request, or {_MORE_CACHE}"
             )
-        return wanted
+        return room, CacheTooSmallError(
+            f"the output is unfinished after {room} tokens, which with the prompt's {prompt_len} fill the whole cache; "
+            f"{_MORE_CACHE}, or set max_tokens to {room} or less"
+        )

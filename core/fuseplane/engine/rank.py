@@ -58,8 +58,7 @@ class Rank:
     def open_weights(self) -> Source:
         """Checks every tensor's name and shape."""
         source = self._model.open_weights(self.plan.settings.load_format)
-        for weight in stored_weights(self.plan.weights):
-            source.check(weight)
+        source.check_all(stored_weights(self.plan.weights))
         return source
 
     def load(self, memory: MemoryPlan, source: Source, group: Group | None = None) -> Runner:

@@ -7,7 +7,9 @@ from dataclasses import dataclass, field
 from fuseplane.engine.constrained import ConstrainedSampler
 from fuseplane.engine.grammar import Grammar
 from fuseplane.engine.sampler import SequenceSampler
-from fuseplane.engine.sequence import Sequence
+from fuseplane.engine.sequence import Sequence, salt_digest
+from fuseplane.engine.suppression import Suppression
+from fuseplane.errors import CacheTooSmallError, RequestError
 from fuseplane.outputs import CompletionOutput, FinishReason, Logprobs, RequestMetrics, RequestOutput
 from fuseplane.sampling_params import SamplingParams
 from fuseplane.text.stream import TextStream
@@ -22,10 +24,15 @@ class Request:
     prompt: str | None
     prompt_token_ids: list[int]
     params: SamplingParams  # with the model's defaults filled in
-    max_tokens: int  # within the context
+    max_tokens: int  # within the context and the cache
     seed: int
     eos_token_ids: Set[int]  # empty with ignore_eos
     grammar: Grammar | None = None
+    cache_salt: str | None = None
+    suppression: Suppression | None = None
+    starts_reply: bool = False  # the output is decoded as a text of its own
+    # If the cache has set max_tokens: the error that ends an output which gets that far.
+    cache_error: CacheTooSmallError | None = None
     keeps_blocks: bool = False  # after it finishes, until it is aborted, so that other requests can fork from it
     metrics: RequestMetrics = field(default_factory=lambda: RequestMetrics(time.monotonic()))
     completions: list["Completion"] = field(default_factory=list)  # the first computes the prompt for all
@@ -56,16 +63,19 @@ class Completion:
         params, prompt = request.params, request.prompt_token_ids
         self.request = request
         self.index = index
-        self.sequence = Sequence(prompt, request.metrics.arrival_time, params.prompt_logprobs is not None and not index)
+        scores_prompt = params.prompt_logprobs is not None and not index
+        self.sequence = Sequence(prompt, request.metrics.arrival_time, scores_prompt, salt_digest(request.cache_salt))
         self._stop_ids = {*params.stop_token_ids, *request.eos_token_ids}
         sampling = (params, request.seed, index, prompt, self._stop_ids, vocab_size)
         self._constraint = ConstrainedSampler(*sampling, request.grammar) if request.grammar else None
         self.sampler = self._constraint or SequenceSampler(*sampling)
+        if request.suppression:
+            self.sampler.suppress(request.suppression, self.sequence.token_ids)
         self.stream: TextStream | None = None
         if tokenizer is not None and params.detokenize:
             self.stream = TextStream(
                 tokenizer,
-                prompt,
+                () if request.starts_reply else prompt,
                 params.stop,
                 keep_stop=params.include_stop_str_in_output,
                 skip_special=params.skip_special_tokens,
@@ -75,6 +85,7 @@ class Completion:
         self.logprobs: list[Logprobs] = []
         self.finish_reason: FinishReason | None = None
         self.stop_reason: int | str | None = None
+        self.error: RequestError | None = None  # with the finish reason "error"
 
     def append(self, token: int) -> None:
         params, stream, constraint = self.request.params, self.stream, self._constraint
@@ -94,9 +105,16 @@ class Completion:
         elif constraint and constraint.is_complete:
             self.finish("stop")
         elif constraint and constraint.error:
-            self.finish("error", constraint.error)
+            self.fail(RequestError(constraint.error))
         elif len(self.token_ids) == self.request.max_tokens:
-            self.finish("length")
+            if self.request.cache_error:
+                self.fail(self.request.cache_error)
+            else:
+                self.finish("length")
+
+    def fail(self, error: RequestError) -> None:
+        self.error = error
+        self.finish("error", str(error))
 
     def finish(self, reason: FinishReason, stop_reason: int | str | None = None) -> None:
         self.finish_reason, self.stop_reason = reason, stop_reason

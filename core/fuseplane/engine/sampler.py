@@ -1,17 +1,19 @@
 """One sequence's sampling state: its source of randomness, and the edits that it makes to logits."""
 
-from collections.abc import Collection, Set
+from collections.abc import Collection, Sequence, Set
 from hashlib import blake2b
 
 import numpy as np
 from numpy.typing import NDArray
 
+from fuseplane.engine.suppression import Suppression
 from fuseplane.sampling_params import SamplingParams
 
 _MASK = (1 << 64) - 1
 _MIN_TEMPERATURE = 1e-5  # below it, dividing by the temperature overflows sooner than it changes the choice
 _MAX_BIAS = 100.0
 _BIAS, _REPETITION, _SUBTRACTED = range(3)
+_NO_SUPPRESSION = Suppression()
 
 
 class SequenceSampler:
@@ -26,7 +28,8 @@ class SequenceSampler:
         stop_ids: Set[int],
         vocab_size: int,
     ) -> None:
-        self.temperature = params.temperature if params.temperature >= _MIN_TEMPERATURE else 0.0
+        is_greedy = params.temperature < _MIN_TEMPERATURE or params.top_p == 0
+        self.temperature = 0.0 if is_greedy else params.temperature
         self.top_k = params.top_k if 0 < params.top_k < vocab_size else 0
         self.top_p = params.top_p
         self.min_p = params.min_p
@@ -41,6 +44,9 @@ class SequenceSampler:
         self._tokens: NDArray[np.int32] = np.empty(0, np.int32)
         self._values: NDArray[np.float32] = np.empty((0, 3), np.float32)
         self._banned = stop_ids if params.min_tokens else frozenset()
+        self._suppression = _NO_SUPPRESSION
+        self._context: Sequence[int] = ()
+        self._suppressed_next: frozenset[int] = frozenset()
 
         for token in params.logit_bias or ():
             self._edit(token, _BIAS, self._bias(token))
@@ -52,6 +58,8 @@ class SequenceSampler:
     @property
     def is_stateful(self) -> bool:
         """Its next edits depend on the token that is drawn now, so nothing can be sampled ahead of that."""
+        if self._suppressed_next or self._suppression.bad_words:
+            return True
         return self._penalises or self._num_drawn < self._params.min_tokens
 
     @property
@@ -71,18 +79,38 @@ class SequenceSampler:
         """Tokens and their values, as in `Sampling`."""
         return (self._tokens[: len(self._rows)], self._values[: len(self._rows)]) if self._rows else None
 
+    def suppress(self, suppression: Suppression, context: Sequence[int]) -> None:
+        """Ban these, whatever their bias. The caller appends each token to `context` before `observe`."""
+        self._suppression, self._context = suppression, context
+        for token in suppression.always:
+            self._edit(token, _BIAS, -np.inf)
+        self._suppress_next()
+
     def observe(self, token: int) -> None:
         params = self._params
         self._num_drawn += 1
         if self._num_drawn == params.min_tokens:
             for banned in self._banned:
                 self._edit(banned, _BIAS, self._bias(banned))
+        if self._suppressed_next or self._suppression.bad_words:
+            self._suppress_next()
         if self._penalises:
             count = self._counts[token] = self._counts.get(token, 0) + 1
             self._edit(token, _REPETITION, params.repetition_penalty)
             self._edit(token, _SUBTRACTED, params.presence_penalty + count * params.frequency_penalty)
 
+    def _suppress_next(self) -> None:
+        before, self._suppressed_next = (
+            self._suppressed_next,
+            self._suppression.after(self._context, not self._num_drawn),
+        )
+        for token in before ^ self._suppressed_next:
+            self._edit(token, _BIAS, self._bias(token))
+
     def _bias(self, token: int) -> float:
+        is_early_stop = token in self._banned and self._num_drawn < self._params.min_tokens
+        if is_early_stop or token in self._suppression.always or token in self._suppressed_next:
+            return -np.inf
         return max(-_MAX_BIAS, min(_MAX_BIAS, (self._params.logit_bias or {}).get(token, 0.0)))
 
     def _edit(self, token: int, column: int, value: float) -> None:

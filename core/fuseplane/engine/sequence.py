@@ -5,11 +5,17 @@ from collections.abc import Iterable
 from hashlib import blake2b
 
 
+def salt_digest(salt: str | None) -> bytes:
+    """It is personalised, so that no salt can be chosen to equal the key of someone else's block."""
+    return blake2b(salt.encode(errors="surrogatepass"), digest_size=20, person=b"cache_salt").digest() if salt else b""
+
+
 class Sequence:
     __slots__ = (
         "_block_keys",
         "arrival_time",
         "block_table",
+        "cache_salt",
         "num_cached_tokens",
         "num_computed_tokens",
         "num_published_blocks",
@@ -20,9 +26,12 @@ class Sequence:
         "token_ids",
     )
 
-    def __init__(self, token_ids: Iterable[int], arrival_time: float = 0.0, scores_prompt: bool = False) -> None:
+    def __init__(
+        self, token_ids: Iterable[int], arrival_time: float = 0.0, scores_prompt: bool = False, cache_salt: bytes = b""
+    ) -> None:
         self.token_ids = array("i", token_ids)
         self.arrival_time = arrival_time
+        self.cache_salt = cache_salt  # from `salt_digest`
         self.block_table = array("i")
         self.swap_table: list[int] = []  # holds the blocks instead, while the sequence is swapped out
         self.num_computed_tokens = 0  # whose keys and values are in the cache
@@ -45,9 +54,9 @@ class Sequence:
         return taken
 
     def block_key(self, index: int, block_size: int) -> bytes:
-        """Names a full block's content, which depends on every token up to its end."""
+        """Names a full block's content, which depends on the salt and on every token up to its end."""
         keys = self._block_keys
         while len(keys) <= index:
             tokens = self.token_ids[len(keys) * block_size : (len(keys) + 1) * block_size]
-            keys.append(blake2b((keys[-1] if keys else b"") + tokens.tobytes(), digest_size=20).digest())
+            keys.append(blake2b((keys[-1] if keys else self.cache_salt) + tokens.tobytes(), digest_size=20).digest())
         return keys[index]

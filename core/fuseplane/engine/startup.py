@@ -137,7 +137,9 @@ def _log(started: Started, lowering: LoweringReport, seconds: dict[str, float]) 
         cache_tokens,
     )
     if cache_tokens < model.max_context - 1:
-        logger.warning("the cache holds %d tokens, less than a full context; longer requests are refused", cache_tokens)
+        logger.warning(
+            "the cache holds %d tokens, less than a full context; a request that needs more fails", cache_tokens
+        )
     if model.sampling_defaults:
         values = ", ".join(f"{name}={value}" for name, value in model.sampling_defaults.items())
         logger.info("sampling defaults from generation_config.json: %s", values)

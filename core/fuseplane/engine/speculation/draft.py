@@ -102,7 +102,7 @@ class DraftGuesser:
 
     def _resume(self, completion: Completion) -> Sequence:
         """Queue the completion's shadow, with the tokens that have been settled since, in place of its guesses."""
-        shadow = self._shadows.setdefault(completion, Sequence(()))
+        shadow = self._shadows.setdefault(completion, Sequence((), cache_salt=completion.sequence.cache_salt))
         guesses, num_valid = shadow.take_unsure(), len(shadow.token_ids)
         shadow.token_ids += (settled := completion.sequence.token_ids[num_valid:])
         for guess, token in zip(guesses, settled[:-1], strict=False):
