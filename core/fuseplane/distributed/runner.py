@@ -32,17 +32,27 @@ class ParallelRunner:
         launch = RayLaunch() if settings.distributed_executor_backend == "ray" else LocalLaunch()
         self.workers = Workers(launch, len(self._ranks), communicator.resource)
         try:
-            self.placements = self._place(plugins)
+            hosts = self._hosts(plugins)
+            self.placements = [
+                Placement(rank, len(hosts), hosts[:rank].count(host), hosts.count(host))
+                for rank, host in enumerate(hosts)
+            ]
+            visible = visible_together(hosts, self._call_all("environment", communicator.visibility_variables))
             host = LOOPBACK if self.placements[0].is_one_host else launch.outside_address()
             self.rendezvous = host, self.workers.call("listen", {0: (host,)})[0]
             plans: list[MemoryPlan] = self.workers.call(
                 "prepare",
-                {one.rank: (given, device.platform, one, self.rendezvous, communicator) for one in self.placements},
+                {
+                    one.rank: (given, device.platform, one, self.rendezvous, communicator, visible[one.rank])
+                    for one in self.placements
+                },
             )
             # A block is one number on every rank, so the rank with the least room decides.
             tightest = min(plans, key=lambda plan: plan.num_blocks)
             self.memory = replace(tightest, num_swap_blocks=min(plan.num_swap_blocks for plan in plans))
-            self.lowering = self._call_all("load", self.memory)[0]
+            reports = self._call_all("load", self.memory)
+            failures = {piece: reason for report in reports for piece, reason in report.failures.items()}
+            self.lowering = replace(reports[0], failures=failures)
         except BaseException:
             self.close()
             raise
@@ -64,7 +74,7 @@ class ParallelRunner:
     def _call_all(self, method: str, *args: Any, timeout: float | None = None) -> list[Any]:
         return self.workers.call(method, dict.fromkeys(self._ranks, args), timeout)
 
-    def _place(self, plugins: Plugins) -> list[Placement]:
+    def _hosts(self, plugins: Plugins) -> list[str]:
         hosts, ours = [], plugins.fingerprint()
         for rank, (host, theirs) in enumerate(self._call_all("introduce")):
             for name in sorted(ours.keys() | theirs.keys()):
@@ -73,9 +83,20 @@ class ParallelRunner:
                         f"rank {rank} differs in the backend {name}; install the same version on every host"
                     )
             hosts.append(host)
-        return [
-            Placement(rank, len(hosts), hosts[:rank].count(host), hosts.count(host)) for rank, host in enumerate(hosts)
-        ]
+        return hosts
+
+
+def visible_together(hosts: Sequence[str], own: Sequence[dict[str, str]]) -> list[dict[str, str]]:
+    """Each rank's variables, listing the devices of all its host's ranks.
+
+    Ray shows a worker only its own device, so all would be device 0, and none could map another's memory.
+    """
+
+    def joined(host: str, name: str) -> str:
+        lists = (theirs.get(name, "") for other, theirs in zip(hosts, own, strict=True) if other == host)
+        return ",".join(dict.fromkeys(device for one in lists for device in one.split(",") if device))
+
+    return [{name: joined(host, name) for name in names} for host, names in zip(hosts, own, strict=True)]
 
 
 class RemoteLogits:

@@ -6,6 +6,7 @@ import sys
 import threading
 import time
 import traceback
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from multiprocessing.connection import Connection
@@ -52,6 +53,9 @@ class Worker:
         self._plugins = Plugins()
         return host_identity(), self._plugins.fingerprint()
 
+    def environment(self, names: Sequence[str]) -> dict[str, str]:
+        return {name: os.environ[name] for name in names if name in os.environ}
+
     def listen(self, host: str) -> int:
         self._listener = socket.create_server((host, 0))
         return int(self._listener.getsockname()[1])
@@ -63,7 +67,9 @@ class Worker:
         placement: Placement,
         address: tuple[str, int],
         communicator: Communicator,
+        environment: dict[str, str],
     ) -> MemoryPlan:
+        os.environ.update(environment)  # before anything touches a device
         device = self._plugins.choose_device(
             platform, settings.additional_config, settings.without, bool(settings.emulate)
         )

@@ -38,6 +38,7 @@ class Engine:
         self.plan = started.plan
         self.memory = started.memory
         self.runner = started.runner
+        self.lowering = started.lowering
         cache_tokens = self.memory.num_blocks * self.settings.block_size
         self.intake = Intake(self.settings, self.model, self.tokenizer, cache_tokens)
         self.scheduler = Scheduler(self.settings, self.memory.num_blocks, self.memory.num_swap_blocks)

@@ -47,6 +47,7 @@ class Started:
     memory: MemoryPlan
     runner: "Runner | ParallelRunner"
     speculator: Speculator | None
+    lowering: LoweringReport
 
 
 def start(given: EngineSettings) -> Started:
@@ -91,8 +92,8 @@ def start(given: EngineSettings) -> Started:
         if draft:
             draft.load()
     speculator = _speculator(speculation, draft, device) if speculation else None
-    started = Started(rank.plan.settings, model, tokenizer, rank.plan, memory, runner, speculator)
-    _log(started, lowering, seconds)
+    started = Started(rank.plan.settings, model, tokenizer, rank.plan, memory, runner, speculator, lowering)
+    _log(started, seconds)
     return started
 
 
@@ -120,8 +121,8 @@ def _counted(counts: Counter[str]) -> str:
     return ", ".join(f"{name} x{count}" for name, count in counts.items())
 
 
-def _log(started: Started, lowering: LoweringReport, seconds: dict[str, float]) -> None:
-    plan, memory, model = started.plan, started.memory, started.model
+def _log(started: Started, seconds: dict[str, float]) -> None:
+    plan, memory, model, lowering = started.plan, started.memory, started.model, started.lowering
     device, cache_tokens = plan.selector.device, memory.num_blocks * plan.cache.block_size
     emulated = " (emulated)" if plan.settings.emulate else ""
     logger.info("platform %s%s: %s (%s)", device.platform, emulated, device.name, device.architecture)
