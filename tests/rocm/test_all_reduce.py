@@ -18,15 +18,16 @@ from fuseplane_rocm_aiter.emulator.all_reduce import CustomAllreduce
 from support.native import activations, assert_rounding_apart
 
 NAME, ARCHITECTURES = "aiter_all_reduce_rms_norm", ("gfx942", "gfx950")
+WIDTH = 512  # the least that it takes
 
 
 class Watched:
-    """A communicator whose calls are bound to the recorded signatures. It declines more than 100 rows of 64."""
+    """A communicator whose calls are bound to the recorded signatures. It declines more than 100 rows."""
 
     def __init__(self, log, *args, **keywords):
         assert_binds("CustomAllreduce.__init__", CustomAllreduce, args, keywords)
         self._log, self._inner = log, CustomAllreduce(*args, **keywords)
-        self._inner.max_size = 100 * 64 * 2
+        self._inner.max_size = 100 * WIDTH * 2
 
     def __getattr__(self, name):
         def call(*args, **keywords):
@@ -48,10 +49,10 @@ def check_rank(group, architecture):
         (101, torch.bfloat16, True),
     ):
         torch.manual_seed(0)
-        args = {"residual": activations(rows, 64, dtype) if has_residual else None, "weight": torch.rand(64).to(dtype)}
-        args |= {"x": activations(rows, 64, dtype, 1 + group.rank), "group": group, "eps": 0.5, "round_first": False}
+        args = {"residual": activations(rows, WIDTH, dtype) if has_residual else None, "group": group, "eps": 0.5}
+        args |= {"x": activations(rows, WIDTH, dtype, 1 + group.rank), "weight": torch.rand(WIDTH).to(dtype)}
         with interpreting():
-            actual, expected = card.on_both(ops.all_reduce_rms_norm, None, **args)
+            actual, expected = card.on_both(ops.all_reduce_rms_norm, None, round_first=False, **args)
         assert torch.equal(actual[0], expected[0])
         assert_rounding_apart(actual[1], expected[1])
     card.runtime.close()

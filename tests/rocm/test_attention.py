@@ -4,11 +4,12 @@ from dataclasses import replace
 
 import pytest
 import torch
-from gpu.cards import layer_of
+from gpu.cards import layer_of, spec_of
 from rocm.cards import Caches, assert_a_step_apart, assert_quantized_near
 
 from fuseplane import ops
 from fuseplane_gpu.runtime import Padding
+from fuseplane_rocm_aiter.adapters import latent, latent_decode, paged
 from support.native import assert_rounding_apart
 
 UNIFIED, PAGED, MLA = "ROCM_AITER_UNIFIED_ATTN", "ROCM_ATTN", "ROCM_AITER_MLA"
@@ -82,6 +83,43 @@ def test_latent_attention(card, chunks, calling):
     assert_rounding_apart(*caches.on_both(ops.latent_attention, calling, **args))
     form = {"scheme": scheme, "scale": card.static_scale(scheme, 0.02)}
     assert_quantized_near(*caches.on_both(ops.latent_attention_quant, calling, **args, **form), **form)
+
+
+@pytest.mark.parametrize(("num_blocks", "is_listed"), [(233_016, True), (233_017, False)])
+def test_mla_decode_is_prepared_only_up_to_4_gib_a_layer(card, num_blocks, is_listed):
+    card.runtime.device = replace(card.device, torch_device="meta")
+    cache = card.cache(spec_of([LATENT, replace(LATENT, index=1)], BF16), MLA)
+    cache.allocate(num_blocks, 0)
+    assert (cache.blocks[:, 0].numel() * 2 < 1 << 32) == is_listed == bool(len(cache.listed_slots))
+
+
+@pytest.mark.parametrize(
+    ("backend", "module", "limit"),
+    [(MLA, latent, "MAX_UNSIGNED_BYTES"), (MLA, latent, "MAX_SIGNED_BYTES"), (PAGED, paged, "MAX_UNSIGNED_BYTES")],
+    ids=["MLA's cache", "MLA's partial results", "paged partial results"],
+)
+def test_our_kernel_decodes_what_aiters_offsets_do_not_reach(card, backend, module, limit, monkeypatch):
+    monkeypatch.setattr(module, limit, 1000)
+    caches = Caches(card, backend, LATENT if backend == MLA else HEADS, BF16, DECODE).write()
+    op, args = ops.attention, {"query": caches.query(), "written": NOTHING}
+    if backend == MLA:
+        op, args["value_weight"] = ops.latent_attention, (torch.randn(16, 8, 512) / 20).to(BF16)
+    assert_rounding_apart(*caches.on_both(op, None, **args))
+
+
+def test_mla_decode_reads_split_tables_that_last_as_long_as_the_cache(card):
+    """A graph keeps a table's address, so no step may make, free or rewrite one."""
+    caches, given = Caches(card, MLA, LATENT, BF16, DECODE).write(), []
+    card.library.real["mla_decode_fwd"] = lambda *_, **named: given.append(named["num_kv_splits_indptr"])
+    tables = {table.data_ptr(): table.clone() for table in caches.ours.split_starts}
+    for count in (3, 1, 2):
+        caches.tables, kept = caches.tables[:count], caches.tables
+        caches.plan(DECODE[:count])
+        args = {"query": caches.query(), "written": NOTHING, "value_weight": torch.zeros(16, 8, 512, dtype=BF16)}
+        latent_decode.latent_attention(cache=caches.ours, layer=caches.layer, **args)
+        caches.tables = kept
+    assert [len(table) for table in given] == [4, 2, 3]
+    assert all(torch.equal(table, tables[table.data_ptr()][: len(table)]) for table in given)
 
 
 @pytest.mark.parametrize(("backend", "layer"), [(UNIFIED, HEADS), (MLA, layer_of(2, 1, 48, latent_size=32))])

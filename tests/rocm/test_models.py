@@ -95,7 +95,8 @@ def case(name, family, scheme, changes, platform, flags, kernels, marks=slow, **
             without=["aiter"],
         ),
         case(
-            *("two ranks", "Llama", "16", WIDE, GFX942, "fuse_allreduce_rms", "all_reduce_rms_norm"),
+            *("two ranks", "Llama", "16", WIDE | {"hidden_size": 512}, GFX942, "fuse_allreduce_rms"),
+            "all_reduce_rms_norm",
             tensor_parallel_size=2,
         ),
     ],

@@ -11,17 +11,16 @@ from fuseplane.config import EngineSettings
 from fuseplane.errors import SettingsError
 from fuseplane_rocm_aiter import fusions
 from fuseplane_rocm_aiter.adapters import ADAPTERS
-from support.plans import NUM_LAYERS, passes, report_of, write_config
+from support.plans import NUM_LAYERS, passes, report_of, sites_of, write_config
 
 FLAGS = {cell.flag for cell in fusions.CELLS}
 MIXTURE = {"first_k_dense_replace": 1}
+ROCM = {"platform": "rocm"}
 
 
 def choices(folder, family, scheme, changes, **settings):
     """The kernels that are chosen, and the reason for each that is passed over."""
-    plan = explain(EngineSettings(model=write_config(folder, family, scheme, **changes), platform="rocm", **settings))[
-        1
-    ]
+    _, plan = explain(EngineSettings(model=write_config(folder, family, scheme, **changes), **ROCM | settings))
     selector = plan.selector
     found = [selector.kernel(selector.site(node, op), op) for node, op in op_nodes(plan.ranges[0].graph)]
     found += [selector.attention, *(selector.linear(one) for one in plan.weights if hasattr(one, "widths"))]
@@ -50,6 +49,56 @@ def test_a_limit_of_aiters(tmp_path, family, scheme, changes, settings, theirs, 
     chosen, reasons = choices(tmp_path, family, scheme, changes, **settings)
     assert ours in chosen
     assert any(name == theirs and reason in given for name, given in reasons)
+
+
+@pytest.mark.parametrize(("platform", "heads"), [("rocm_gfx942", {16, 128}), ("rocm_gfx950", {16, 64, 128})])
+def test_mla_decode_takes_the_heads_that_have_a_kernel(tmp_path, platform, heads):
+    def is_taken(count):
+        sizes = {
+            "kv_lora_rank": 512,
+            "qk_rope_head_dim": 64,
+            "num_attention_heads": count,
+            "num_key_value_heads": count,
+        }
+        return "aiter_mla_decode" in choices(tmp_path, "DeepseekV3", "16", sizes, platform=platform)[0]
+
+    assert set(filter(is_taken, (16, 48, 64, 128))) == heads
+
+
+@pytest.mark.parametrize(("hidden_size", "is_taken"), [(504, False), (512, True), (16384, True), (16392, False)])
+def test_the_all_reduce_takes_the_rows_that_both_its_forms_take(tmp_path, hidden_size, is_taken):
+    model = write_config(tmp_path, hidden_size=hidden_size)
+    sites = sites_of(report_of(model, "rocm", tensor_parallel_size=2), "fuse_allreduce_rms")
+    assert any(site["outcome"] == "fused" for site in sites) == is_taken
+    assert is_taken or any(f"values, not {hidden_size}" in site["reason"] for site in sites)
+
+
+@pytest.mark.parametrize(
+    ("scheme", "ranks", "kernel"),
+    [("fp8_group", 4, "aiter"), ("fp8_group", 2, "triton"), ("16", 8, "aiter"), ("16", 4, "triton")],
+)
+def test_experts_past_32_bit_offsets_go_to_our_kernel(tmp_path, scheme, ranks, kernel):
+    """At DeepSeek-V3's sizes. A layer's two weights go together, although one is half the other."""
+    sizes = {"hidden_size": 7168, "moe_intermediate_size": 2048, "n_routed_experts": 256, "intermediate_size": 2048}
+    sizes |= MIXTURE | {"num_attention_heads": 8, "num_key_value_heads": 8, "v_head_dim": 128, "qk_nope_head_dim": 128}
+    chosen, reasons = choices(tmp_path, "DeepseekV3", scheme, sizes, tensor_parallel_size=ranks)
+    assert {name for name in chosen if "experts" in name} == {f"{kernel}_experts"}
+    assert any("32-bit offsets" in reason for _, reason in reasons) == (kernel == "triton")
+
+
+@pytest.mark.parametrize(
+    ("family", "settings", "backend"),
+    [
+        ("Llama", {}, "ROCM_AITER_UNIFIED_ATTN"),
+        ("Llama", {"without": ["aiter"]}, "TRITON_ATTN"),
+        ("GptOss", {"attention_backend": "ROCM_ATTN"}, "ROCM_ATTN"),
+    ],
+)
+def test_explain_names_the_backend_that_attends(tmp_path, family, settings, backend):
+    report = report_of(write_config(tmp_path, family), "rocm", **settings)
+    rows = [one for one in report["kernels"] if one["op"] == "attention"]
+    assert {one["kernel"] for one in rows} == {backend}
+    assert all("aiter_paged_decode" in one["passed_over"] for one in rows)
 
 
 @pytest.mark.parametrize(("family", "name"), [("Llama", "rope_write_kv"), ("Qwen3", "qk_norm_rope_write_kv")])

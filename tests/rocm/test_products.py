@@ -9,6 +9,7 @@ from gpu.cards import random_part
 from fuseplane import ops
 from fuseplane.backend import LinearWeight, QuantScheme, WeightScheme
 from fuseplane.reference.linear import ReferenceLinear
+from fuseplane_rocm_aiter.adapters import experts, fp8
 from fuseplane_rocm_aiter.emulator import StandIn
 from fuseplane_rocm_aiter.emulator.contract import ContractError
 from fuseplane_rocm_aiter.probe import RocmSettings
@@ -95,6 +96,24 @@ def test_experts(card, scheme, hidden, inner):
     assert_near(actual, ops.experts(**reference, **args), 0.1 if scheme else 0.01)  # two quantisations of its own
     x = activations(2, hidden, BF16)
     assert_rounding_apart(*(one["gate_up"].expert(1, x) for one in (ours, reference)))
+
+
+@pytest.mark.parametrize(("scheme", "name"), [(STATIC, "aiter_fp8_linear"), (BLOCKS, "aiter_fp8_block_linear")])
+def test_a_gemm_past_32_bit_offsets_runs_in_chunks(card, scheme, name, monkeypatch):
+    monkeypatch.setattr(fp8, "MAX_SIGNED_BYTES", 2 * 256 * 2)  # two rows of the output
+    both = packed(card, LinearWeight(("a",), (256,), 256, BF16, has_bias=True, scheme=scheme), name)
+    consumed = card.scheme(scheme.activations.variant)
+    scale = card.static_scale(consumed, 0.03)
+    codes, scales = ops.quantize(activations(5, 256, BF16), consumed, scale)
+    assert_rounding_apart(*(one.on_quantized(codes, scales, scale, BF16) for one in both))
+    assert sum("gemm" in called for called in card.library.called) == 3
+
+
+def test_experts_past_32_bit_offsets_run_in_chunks(card, monkeypatch):
+    monkeypatch.setattr(experts, "MAX_SIGNED_BYTES", 2 * 2 * 256 * 4)  # two tokens' two rows, in float32
+    ours, reference, args = mixture(card, "aiter_experts", None, 256, 128, 5)
+    assert_near(card.run(ops.experts, "fused_moe", **ours, **args), ops.experts(**reference, **args), 0.01)
+    assert card.library.called == ["fused_moe"] * 3
 
 
 @pytest.mark.parametrize("scheme", [None, MXFP4], ids=["16", "mxfp4"])

@@ -134,8 +134,9 @@ def _experts(into: Declarations, device: Device) -> None:
         package=ADAPTERS,
     )
     sides, inputs = (partial(added_bytes, grown) for grown in (limits.padded_sides, limits.padded_inputs))
+    takes = (own.experts, functions, limits.experts(device), limits.addressable_experts(device))
     into.linear += [
-        padded("aiter_experts", own.experts, functions, limits.experts(device), priority=10, padded_bytes=sides),
+        padded("aiter_experts", *takes, priority=10, padded_bytes=sides),
         padded("triton_padded_experts", own.experts, own.in_order, has_biases, priority=5, padded_bytes=inputs),
     ]
     into.kernels += [
@@ -145,5 +146,5 @@ def _experts(into: Declarations, device: Device) -> None:
 
 
 def _all_reduce(into: Declarations, device: Device) -> None:
-    checks = (calls(device, "CustomAllreduce"), rows(16384))
+    checks = (calls(device, "CustomAllreduce"), rows(16384, least=512))
     collectives.all_reduce_fusion(into, device, AITER, (), _ALL_REDUCE_MIB, ADAPTERS, *checks)

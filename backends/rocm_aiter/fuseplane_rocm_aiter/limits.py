@@ -9,9 +9,12 @@ from fuseplane_rocm_aiter.functions import AITER
 
 BLOCK = 128  # the side of a weight's block of scales
 MLA_SIZES = (512, 576)  # of the latent, and of the key
+# Many of AITER's kernels reach into a tensor by a 32-bit offset, and past these sizes silently read the wrong place.
+MAX_UNSIGNED_BYTES = (1 << 32) - 1
+MAX_SIGNED_BYTES = (1 << 31) - 1
 _HIDDEN_MULTIPLES = {"gfx942": 128, "gfx950": 256}  # of the size that experts read
 _HIP_HEAD_SIZES = (64, 128, 256)
-_MLA_HEADS = (8, 16, 32, 64, 128)
+_MLA_HEADS = {"gfx942": (8, 16, 32, 128), "gfx950": (8, 16, 32, 64, 128)}
 _SWIGLU = (1.702, 7.0)  # the only alpha and limit
 
 
@@ -26,8 +29,8 @@ def calls_for(device: Device, **functions: str) -> Check:
     return lambda site: calls(device, functions[site.args["scheme"].variant])(site)
 
 
-def rows(most: int | None = None) -> Check:
-    """HIP kernels read 16 bytes at a time, and some hold a whole row in registers."""
+def rows(most: int | None = None, least: int = 0) -> Check:
+    """HIP kernels read 16 bytes at a time, and some hold a whole row in registers, or need a wavefront's worth."""
 
     def check(site: Site) -> str | None:
         for width in (arg.width for arg in site.args.values() if isinstance(arg, TensorSpec)):
@@ -35,6 +38,8 @@ def rows(most: int | None = None) -> Check:
                 return f"it takes rows that are a multiple of 8 long, not {width}"
             if most and width > most:
                 return f"it takes rows of at most {most} values, not {width}"
+            if width < least:
+                return f"it takes rows of at least {least} values, not {width}"
         return None
 
     return check
@@ -76,13 +81,13 @@ def paged_decode(site: Site) -> str | None:
 
 
 def latent_decode(site: Site) -> str | None:
-    layer = site.args["layer"]
+    layer, architecture = site.args["layer"], site.device.architecture
     if type_name(site.args["query"]) != "bfloat16":
         return f"it takes bfloat16, not {type_name(site.args['query'])}"
     if (layer.latent_size, layer.head_size) != MLA_SIZES:
         return "it takes a latent of 512 with 64 rotated values"
-    if layer.num_heads not in _MLA_HEADS:
-        return f"it takes {', '.join(map(str, _MLA_HEADS))} heads, not {layer.num_heads}"
+    if layer.num_heads not in (heads := _MLA_HEADS[architecture]):
+        return f"it takes {', '.join(map(str, heads))} heads on {architecture}, not {layer.num_heads}"
     return "it has no window or soft cap" if layer.window or layer.softcap else None
 
 
@@ -136,6 +141,22 @@ def experts(device: Device) -> Check:
         if inputs.granularity == "token":
             return own.whole_row_scales(weight)
         return own.square_blocks(weight) or _cut_between_blocks(weight)
+
+    return check
+
+
+def addressable_experts(device: Device) -> Check:
+    """It answers alike for a layer's two weights, by the larger one."""
+
+    def check(weight: LinearWeight) -> str | None:
+        padded, scheme = padded_sides(device, weight), weight.scheme
+        count = weight.num_experts * padded.in_features * padded.out_features * (1 if _is_gate_up(weight) else 2)
+        num_bytes = count * weight.dtype.itemsize if scheme is None else count // (1 if scheme.element == "fp8" else 2)
+        return (
+            "its 32-bit offsets reach only 2 GiB of a layer's gate and up weights"
+            if num_bytes > MAX_SIGNED_BYTES
+            else None
+        )
 
     return check
 

@@ -11,7 +11,7 @@ from fuseplane_gpu.triton_kernels import experts as grouped
 from fuseplane_rocm_aiter.adapters import padded_experts
 from fuseplane_rocm_aiter.adapters.library import Aiter, adapter
 from fuseplane_rocm_aiter.adapters.shuffling import LAYOUT, unshuffled
-from fuseplane_rocm_aiter.limits import BLOCK, padded_sides
+from fuseplane_rocm_aiter.limits import BLOCK, MAX_SIGNED_BYTES, padded_sides
 
 _MOST_MXFP4_TOKENS = 255  # in one call; with more, AITER would quantise the activations to 4 bits
 
@@ -53,6 +53,9 @@ def load_experts(
     gate: ops.ClampedGate | None,
 ) -> Tensor:
     inputs = (gate_up.fitted(x), weights, chosen)
+    # Its kernels keep a row for each chosen expert of each token, at most in float32.
+    row_bytes = 4 * chosen.shape[1] * max(inputs[0].shape[1], gate_up.codes.shape[1])
+    max_tokens = _MOST_MXFP4_TOKENS if gate else MAX_SIGNED_BYTES // row_bytes
     results = [
         aiter.fused_moe(
             *(rows, gate_up.codes, down.codes, their_weights, their_experts),
@@ -64,7 +67,7 @@ def load_experts(
             bias2=down.bias,
         )
         for rows, their_weights, their_experts in zip(
-            *(one.contiguous().split(_MOST_MXFP4_TOKENS if gate else len(x)) for one in inputs), strict=True
+            *(one.contiguous().split(max_tokens) for one in inputs), strict=True
         )
     ]
     return (torch.cat(results) if len(results) > 1 else results[0])[:, : down.spec.out_features]

@@ -9,7 +9,7 @@ from fuseplane.backend import LinearTensors, LinearWeight, QuantScheme, Runtime
 from fuseplane_gpu.triton_kernels import linear
 from fuseplane_rocm_aiter.adapters.library import Aiter
 from fuseplane_rocm_aiter.adapters.shuffling import LAYOUT, unshuffled
-from fuseplane_rocm_aiter.limits import BLOCK
+from fuseplane_rocm_aiter.limits import BLOCK, MAX_SIGNED_BYTES
 
 _TILE = 256  # the shuffled row-scaled kernels have no ragged edges, and this is their widest tile
 
@@ -21,6 +21,7 @@ class Linear(linear.Linear):
         super().__init__(spec, parts, runtime, activations)
         self._aiter, weights = Aiter(runtime), self.weights
         self._is_shuffled = weights.scales is not None or not (spec.in_features % _TILE or spec.out_features % _TILE)
+        self._max_rows = MAX_SIGNED_BYTES // max(spec.in_features, spec.out_features * spec.dtype.itemsize)
         if self._is_shuffled:
             self.weights = weights._replace(codes=self._aiter.shuffle_weight(weights.codes, layout=LAYOUT))
         if weights.scales is not None:
@@ -35,6 +36,9 @@ class Linear(linear.Linear):
     def on_quantized(self, codes: Tensor, scales: Tensor, scale: Tensor | None, out_dtype: torch.dtype) -> Tensor:
         if not len(codes):
             return codes.new_empty(0, self.spec.out_features, dtype=out_dtype)
+        if len(codes) > self._max_rows:
+            chunks = zip(codes.split(self._max_rows), scales.split(self._max_rows), strict=True)
+            return torch.cat([self.on_quantized(*chunk, scale, out_dtype) for chunk in chunks])
         if self.weights.scales is not None:
             product, scales = self._aiter.gemm_a8w8_blockscale_bpreshuffle, scales.T.contiguous().T
         else:

@@ -1,4 +1,4 @@
-"""MLA's decode steps in AITER's assembly. Our kernel runs other steps, and our product expands the latents."""
+"""MLA's decode steps in AITER's assembly. Our kernels run other steps and larger caches, and expand the latents."""
 
 from torch import Tensor
 
@@ -26,7 +26,7 @@ def latent_attention_quant(
 
 
 def _mixed(query: Tensor, cache: Cache, layer: AttentionLayer) -> Tensor:
-    if not cache.bounds.is_decode:
+    if cache.decode_splits is None:
         return cache.attend(layer, query, None)
     count, out = cache.bounds.num_seqs, query.new_empty(len(query), layer.num_heads, layer.value_size)
     cache.aiter.mla_decode_fwd(
@@ -35,10 +35,12 @@ def _mixed(query: Tensor, cache: Cache, layer: AttentionLayer) -> Tensor:
         out[:count],
         qo_indptr=cache.sequences.query_starts[: count + 1],
         kv_indptr=cache.list_starts[: count + 1],
-        kv_indices=cache.listed_slots[: count * cache.spec.max_context],  # its length sets the number of splits
+        kv_indices=cache.listed_slots,
         kv_last_page_lens=cache.last_page_lens[:count],
         max_seqlen_q=1,
         page_size=1,
         sm_scale=layer.scale,
+        num_kv_splits=cache.decode_splits,
+        num_kv_splits_indptr=cache.split_starts[cache.decode_splits][: count + 1],
     )
     return out.flatten(1)

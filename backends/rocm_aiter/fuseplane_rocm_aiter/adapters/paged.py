@@ -7,6 +7,7 @@ from fuseplane.backend import AttentionLayer
 from fuseplane_gpu.triton_kernels.attention import attention_quant
 from fuseplane_gpu.triton_kernels.operands import ceil_div
 from fuseplane_rocm_aiter.adapters.cache import HeadCache
+from fuseplane_rocm_aiter.limits import MAX_UNSIGNED_BYTES
 
 __all__ = ["Cache", "attention", "attention_quant"]
 _PARTITION = 256  # keys
@@ -15,8 +16,8 @@ _PARTITION = 256  # keys
 class Cache(HeadCache):
     @property
     def workspace_bytes(self) -> int:
-        most = (self.decode_bytes(layer, self.spec.max_seqs) for layer in self.spec.layers)
-        return max(super().workspace_bytes, *most)
+        most = max(self.decode_bytes(layer, self.spec.max_seqs) for layer in self.spec.layers)
+        return max(super().workspace_bytes, min(most, MAX_UNSIGNED_BYTES))
 
     def decode_bytes(self, layer: AttentionLayer, num_seqs: int) -> int:
         partitions = num_seqs * layer.num_heads * ceil_div(self.spec.max_context, _PARTITION)
@@ -24,14 +25,15 @@ class Cache(HeadCache):
 
 
 def attention(query: Tensor, written: Tensor, cache: Cache, layer: AttentionLayer, sinks: None) -> Tensor:
-    if not cache.bounds.is_decode:
-        return cache.attend(layer, query, sinks)
     count = cache.bounds.num_seqs
+    workspace_bytes = cache.decode_bytes(layer, count)  # AITER counts its 16-bit values in an int
+    if not cache.bounds.is_decode or workspace_bytes > MAX_UNSIGNED_BYTES:
+        return cache.attend(layer, query, sinks)
     pages, out, heads = cache.pages(layer), query.new_empty(query.shape), (layer.num_heads, layer.head_size)
     key_scale, value_scale = cache.device_scales[layer.index]
     cache.aiter.paged_attention_v1(
         out[:count].unflatten(1, heads),
-        query.new_empty(cache.decode_bytes(layer, count), dtype=torch.uint8),
+        query.new_empty(workspace_bytes, dtype=torch.uint8),
         *(query[:count].unflatten(1, heads), pages.key_data, pages.value_data, layer.scale),
         block_tables=cache.sequences.block_tables[:count],
         cu_query_lens=None,

@@ -25,6 +25,7 @@ class CustomAllreduce:
         expect("input", input, input.shape, *SIXTEEN_BIT)
         expect("residual_inp", residual_inp, input.shape, input.dtype)
         require(not use_1stage or len(input) <= 80, "at most 80 tokens in one stage")
+        require(use_1stage or 512 <= input.shape[1] <= 16384, "rows of 512 to 16,384 values in two stages")
         return self._reduced(input, residual_inp, weight, eps)
 
     def close(self) -> None:

@@ -79,6 +79,7 @@ class Attention(Card):
         require(block_tables.is_contiguous() and query.stride(1) == size, "contiguous tables and heads")
         needed = count * num_heads * -(-max_context_len // partition_size) * (size * query.itemsize + 8)
         require(partition_size == 256 and workspace_buffer.nbytes >= needed, f"a workspace of {needed} bytes")
+        require(count * num_heads * -(-max_context_len // 256) * size < 1 << 31, "partial results that an int counts")
         expect("out", out, query.shape, query.dtype)
         for row, length in enumerate(context_lens.tolist()):
             if length:
@@ -100,9 +101,18 @@ class Attention(Card):
         *,
         page_size: int = 1,
         sm_scale: float | None = None,
+        num_kv_splits: int | None = None,
+        num_kv_splits_indptr: Tensor | None = None,
     ) -> None:
         count, num_heads, _ = q.shape
-        require(num_heads in (8, 16, 32, 64, 128), "8, 16, 32, 64 or 128 heads")
+        has_kernel = num_heads in (8, 16, 32, 128) or (num_heads, self.architecture) == (64, "gfx950")
+        require(has_kernel, "8, 16, 32 or 128 heads, or 64 on gfx950")
+        require(kv_buffer.nbytes < 1 << 32, "a cache that its 32-bit offsets reach")
+        require(num_kv_splits and num_kv_splits_indptr is not None, "the caller's splits, as it may free its own table")
+        assert num_kv_splits and num_kv_splits_indptr is not None
+        expect("num_kv_splits_indptr", num_kv_splits_indptr, (count + 1,), torch.int32)
+        is_even = torch.equal(num_kv_splits_indptr, torch.arange(count + 1) * num_kv_splits)
+        require(is_even and num_kv_splits <= 16, "the same number of splits for each sequence, at most 16")
         require(max_seqlen_q == page_size == 1 and kv_last_page_lens.eq(1).all(), "one token, and pages of one slot")
         expect("q", q, (count, num_heads, 576), torch.bfloat16)
         expect("kv_buffer", kv_buffer, (len(kv_buffer), 1, 1, 576), torch.bfloat16)
