@@ -21,11 +21,12 @@ from fuseplane.reference.linear import REFERENCE_LINEAR
 REFERENCE = "reference"
 INDUCTOR = "inductor"  # its sites are bound to their references, which lowering then compiles
 NOT_INVARIANT = "it is not batch-invariant"
+# References that only call a packed weight or the cache.
+DELEGATING = (ops.embedding, ops.linear, ops.quantized_linear, ops.write_kv, ops.attention)
 # References whose rows cannot affect each other. PyTorch's sums, and even its exponentials, vary with the shape.
 _INVARIANT_REFERENCES = (
     *(ops.add, ops.concat, ops.pad, ops.split_heads, ops.take_rows, ops.gather_columns, ops.sample),
-    # These only call a weight or the cache, which answer for themselves.
-    *(ops.embedding, ops.linear, ops.quantized_linear, ops.write_kv, ops.attention),
+    *DELEGATING,  # the weight or the cache answers for itself
 )
 Candidate = TypeVar("Candidate", Kernel, LinearKernel, AttentionBackend)
 

@@ -10,7 +10,7 @@ from torch import fx
 from fuseplane.backend import LinearWeight, row_counts
 from fuseplane.compiler.graph import arguments, op_nodes, output_specs
 from fuseplane.compiler.plan import Plan, RangePlan, make_plan
-from fuseplane.compiler.selection import REFERENCE, Choice
+from fuseplane.compiler.selection import DELEGATING, REFERENCE, Choice
 from fuseplane.compiler.settle import UNTRACED
 from fuseplane.config import EngineSettings
 from fuseplane.config.levels import PASSES
@@ -53,12 +53,12 @@ def kernel_of(plan: Plan, node: fx.Node, op: Op) -> Choice[Any]:
     """The reference of an op on a packed weight or on the cache is a call to whichever kernel owns that."""
     selector = plan.selector
     choice = selector.kernel(selector.site(node, op), op)
-    if choice.chosen.name == REFERENCE and not choice.passed_over:
-        if weight := next((arg for arg in arguments(node) if isinstance(arg, LinearWeight)), None):
-            return selector.linear(weight)
-        if "cache" in node.kwargs:
-            return selector.attention
-    return choice
+    weight = next((arg for arg in arguments(node) if isinstance(arg, LinearWeight)), None)
+    delegates = (weight or "cache" in node.kwargs) and (op in DELEGATING or not choice.passed_over)
+    if choice.chosen.name != REFERENCE or not delegates:
+        return choice
+    owner: Choice[Any] = selector.linear(weight) if weight else selector.attention
+    return Choice(owner.chosen, choice.passed_over | owner.passed_over)
 
 
 def _is_flag(name: str, value: Any) -> bool:
