@@ -153,6 +153,7 @@ def assert_quantized_alike(actual, expected, scheme, dtype, most_changed=0.002):
     assert [(one.shape, one.dtype) for one in actual] == [(one.shape, one.dtype) for one in expected]
     if not len(codes):
         return
+    assert not any(one.float().isnan().any() for one in (*actual, *expected))  # FP8's NaN is one rank from 448
     if scheme.element == "nvfp4":
         assert (scales.view(torch.uint8).int() - true_scales.view(torch.uint8)).abs().max() <= 1
         is_kept = (scales.view(torch.uint8) == true_scales.view(torch.uint8)).repeat_interleave(16, 1)

@@ -104,6 +104,7 @@ def fake_card(has_toolkit=False):
         "device": lambda device: nullcontext(),
         "CUDAGraph": graph,
         **dict.fromkeys(("Stream", "Event", "current_stream", "synchronize", "empty_cache", "is_available")),
+        **dict.fromkeys(("get_sync_debug_mode", "set_sync_debug_mode")),
     }
     cuda = SimpleNamespace(
         **{name: create_autospec(getattr(torch.cuda, name), side_effect=body) for name, body in bodies.items()}
@@ -113,7 +114,12 @@ def fake_card(has_toolkit=False):
             *(patch(f"fuseplane_gpu.{name}.torch", _With(torch, cuda)) for name in ("runtime", "capture.recorder")),
             patch.object(BACKEND, "_find_card", lambda: Card("a fake H100", "sm90", 80 * GIB)),
             patch.object(installed, "torch_build", lambda: "cuda"),
-            patch.object(backend, "lacks_toolkit", lambda: not has_toolkit),
+            patch.multiple(
+                backend,
+                torch_build=lambda: "cuda",
+                find_toolkit=lambda _: Path("/a/toolkit") if has_toolkit else None,
+                building_with=lambda *_: nullcontext(),
+            ),
             patch.object(recorder, "alias_of", lambda tensor: tensor),
             patch.object(JITFunction, "run", lambda *args, **options: card.launch(*args, **options)),
             _without_device_guard(),

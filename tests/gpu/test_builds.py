@@ -1,4 +1,7 @@
-"""The kernels build for each architecture, as models of real size launch them. `pytest -rP` shows the resources."""
+"""The kernels build for each architecture, as models of real size launch them. `pytest -rP` shows the resources.
+
+NVIDIA's builds are also launched, into a mock driver.
+"""
 
 from functools import partial
 
@@ -10,7 +13,8 @@ from fuseplane import ops
 from fuseplane.backend import LinearWeight, QuantScheme, WeightScheme
 from fuseplane_gpu.add_norm import add_rms_norm
 from fuseplane_gpu.evidence import COMPILED
-from support.building import SHARED_KIB, building
+from support.building import SHARED_KIB, building, launching
+from support.mock_driver import has_no_driver
 
 LLAMAS = {"8B": (4096, 14336, 32), "70B": (8192, 28672, 64)}  # hidden size, MLP size, heads; 8 KV heads of 128
 DECODE, PREFILL = 1, 2048
@@ -178,7 +182,7 @@ def choices(card):
 )
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_kernels_build_within_the_cards_limits(architecture, launch, checked):
-    with building(architecture) as builds:
+    with (launching if architecture.startswith("sm") and has_no_driver() else building)(architecture) as builds:
         launch(Card(architecture, "meta", checked[COMPILED]))
     assert builds
     for build in builds:

@@ -71,7 +71,7 @@ def test_the_tolerance_is_far_below_an_inverted_scale(make_llm, tmp_path, monkey
     monkeypatch.setattr(linear, "quantized_inputs", inverted)
     model = write_config(tmp_path, scheme="fp8_static", num_hidden_layers=1)
     _, error, _ = emulated_error(make_llm, model, "cuda_sm90", dtype="float32", num_tokens=3, **ALONE)
-    assert not error < 10 * max(TOLERANCES.values())
+    assert error > 10 * max(TOLERANCES.values())
 
 
 @pytest.mark.slow

@@ -146,8 +146,8 @@ def test_each_rank_takes_a_card_of_its_own(card):
 
     with pytest.raises(SettingsError, match="4 ranks need a card each, and this process sees 1"):
         runtime().active()
-    assert runtime("ray").index == 0
     card.count = 4
+    assert runtime("ray").index == 1
     runtime().active()
     card.cuda.device.assert_called_once_with(1)
     card.count = 0
@@ -167,6 +167,22 @@ def test_a_card_needs_its_build_of_pytorch_and_triton(card, build, has_triton, m
     fakes = patch.multiple(installed, torch_build=lambda: build, is_installed=lambda _: has_triton)
     with fakes, pytest.raises(PlatformError, match=message):
         Plugins().choose_device("cuda", {})
+
+
+def test_work_is_recorded_unless_it_waits_for_the_device(card):
+    runtime, set_mode = GpuRuntime(Plugins().choose_device("cuda", {})), card.cuda.set_sync_debug_mode
+    card.cuda.get_sync_debug_mode.return_value = 0
+
+    def raising(message):
+        if set_mode.call_args and set_mode.call_args.args == ("error",):
+            raise RuntimeError(message)
+
+    assert runtime.record(partial(raising, "called a synchronizing CUDA operation")) is None
+    with pytest.raises(RuntimeError, match="another fault"):
+        runtime.record(partial(raising, "another fault"))
+    assert not card.graphs
+    assert runtime.record(lambda: None) is card.graphs[0].replay
+    assert [call.args[0] for call in set_mode.call_args_list] == ["error", 0] * 3
 
 
 def test_the_build_is_read_without_asking_pytorch():

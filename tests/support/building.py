@@ -4,7 +4,7 @@ import re
 import subprocess
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from types import SimpleNamespace
@@ -13,9 +13,12 @@ from unittest.mock import patch
 
 from triton import knobs
 from triton.backends.compiler import GPUTarget
+from triton.backends.nvidia.driver import CudaLauncher, CudaUtils
 from triton.compiler import CompiledKernel
 from triton.runtime import driver
 from triton.runtime.jit import JITFunction
+
+from support.mock_driver import Launcher, mock_driver
 
 # The most that one program may have, in KiB. sm80's code also runs on sm86, which has sm89's amount.
 SHARED_KIB = {"sm80": 99, "sm89": 99, "sm90": 227, "sm100": 227, "gfx942": 64, "gfx950": 160}
@@ -29,6 +32,7 @@ class Build:
     registers: int  # of a thread
     spilled_bytes: int  # of a thread: its stack, or its scratch memory
     matrix_instructions: frozenset[str]
+    assembly: str = field(repr=False)
 
 
 @contextmanager
@@ -37,18 +41,42 @@ def building(architecture: str) -> Iterator[list[Build]]:
     is_amd = architecture.startswith("gfx")
     target = GPUTarget("hip", architecture, 64) if is_amd else GPUTarget("cuda", int(architecture[2:]), 32)
     card = SimpleNamespace(
-        get_current_target=lambda: target, get_current_device=lambda: architecture, get_current_stream=lambda _: 0
+        get_current_target=lambda: target, get_current_device=lambda: target.arch, get_current_stream=lambda _: 0
     )
-    launch, builds, seen = JITFunction.run, list[Build](), set[str]()
+    launch, builds, seen = JITFunction.run, list[Build](), dict[str, Build]()
 
-    def run(kernel: JITFunction, *args: Any, **options: Any) -> None:
+    def run(kernel: JITFunction, *args: Any, **options: Any) -> tuple[CompiledKernel, Build]:
         compiled = launch(kernel, *args, **options | {"warmup": True})
         if compiled.hash not in seen:
-            seen.add(compiled.hash)
-            builds.append(_described(compiled, is_amd))
+            seen[compiled.hash] = _described(compiled, is_amd)
+            builds.append(seen[compiled.hash])
+        return compiled, seen[compiled.hash]
 
     with patch.object(driver, "_active", card), patch.object(JITFunction, "run", run):
         yield builds
+
+
+@contextmanager
+def launching(architecture: str) -> Iterator[list[Build]]:
+    """As `building`, for NVIDIA, and each launch then goes through Triton's launcher into the mock driver."""
+    launch, loaded = JITFunction.run, set[CompiledKernel]()
+    with mock_driver() as library, building(architecture) as builds:
+        build, launcher = JITFunction.run, Launcher(library, SHARED_KIB[architecture] << 10)
+        driver.active.utils, driver.active.launcher_cls = CudaUtils(), CudaLauncher
+
+        def run(kernel: JITFunction, *args: Any, **options: Any) -> None:
+            args = launcher.with_addresses(args)
+            compiled, described = build(kernel, *args, **options)
+            loaded.add(compiled)
+            with launcher.expecting(kernel, compiled, described.registers, options["grid"], args):
+                launch(kernel, *args, **options)
+
+        try:
+            with patch.object(JITFunction, "run", run):
+                yield builds
+        finally:
+            for compiled in loaded:  # or it would look for a driver to unload it, when the process ends
+                compiled.module = None
 
 
 def _described(compiled: CompiledKernel, is_amd: bool) -> Build:
@@ -57,7 +85,7 @@ def _described(compiled: CompiledKernel, is_amd: bool) -> Build:
     labels = (".vgpr_count:", ".private_segment_fixed_size:") if is_amd else ("REG:", "STACK:")
     registers, spilled = (int(usage.partition(label)[2].split(maxsplit=1)[0]) for label in labels)
     instructions = frozenset(_MATRIX_INSTRUCTION.findall(assembly))
-    return Build(compiled.name, compiled.metadata.shared, registers, spilled, instructions)
+    return Build(compiled.name, compiled.metadata.shared, registers, spilled, instructions, assembly)
 
 
 def _resource_usage(cubin: bytes) -> str:

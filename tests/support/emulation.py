@@ -50,8 +50,9 @@ def emulated_error(make_llm, model, platform, flags=(), num_tokens=6, num_decode
 
     with patch.object(rank, "bind", bind_counting):
         llm = make_llm(model, emulate="kernels", compilation_config=config, **settings)
-    error = (engine_logits(llm, ids, num_decoded) - expected).abs().max() / expected.std()
-    return llm, float(error), called
+    actual = engine_logits(llm, ids, num_decoded)
+    assert actual.isfinite().all() and expected.isfinite().all()
+    return llm, float((actual - expected).abs().max() / expected.std()), called
 
 
 def assert_kernels_match(make_llm, model, platform, flags=(), expected=(), tolerance=None, **settings):

@@ -42,6 +42,8 @@ _LATENT = {
     "first_k_dense_replace": NUM_LAYERS,
     "moe_intermediate_size": 128,
     "n_routed_experts": 4,
+    "n_group": 1,
+    "topk_group": 1,
     "num_experts_per_tok": 2,
 }
 _FAMILIES = {

@@ -28,8 +28,9 @@ from fuseplane.backend import (
 from fuseplane_gpu import evidence
 from fuseplane_gpu.declare import Declarations
 from fuseplane_gpu.distributed import DISTRIBUTED
-from fuseplane_gpu.installed import is_installed, lacks_toolkit, why_unusable
+from fuseplane_gpu.installed import is_installed, torch_build, why_unusable
 from fuseplane_gpu.package import Package
+from fuseplane_gpu.toolkit import building_with, find_toolkit
 from fuseplane_gpu.triton_kernels import TRITON
 
 if TYPE_CHECKING:
@@ -37,6 +38,7 @@ if TYPE_CHECKING:
 
 GIB = 1 << 30
 _SPARED = frozenset({"route", "head_linear"})  # Inductor would sort, and widen the weight at every step
+_VISIBILITY = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES")
 
 
 @dataclass(frozen=True)
@@ -144,12 +146,17 @@ class GpuBackend:
     @hookimpl
     def fuseplane_communicator(self, device: Device) -> Communicator | None:
         # A ROCm build of PyTorch gives RCCL this name too.
-        return Communicator("nccl", "GPU") if self._serves(device) else None
+        return Communicator("nccl", "GPU", _VISIBILITY) if self._serves(device) else None
 
     @hookimpl
     def fuseplane_compiler(self, device: Device) -> Inductor | None:
+        if not self._serves(device):
+            return None
+        if torch_build() != (vendor := _vendor(device.architecture)):  # this machine only plans for the device
+            return Inductor(spares=_SPARED)
         # Without a compiler, `custom_ops` is `all`, and the plain ops run our kernels.
-        return Inductor(spares=_SPARED) if self._serves(device) and not lacks_toolkit() else None
+        home = find_toolkit(vendor)
+        return Inductor(spares=_SPARED, environment=partial(building_with, vendor, home)) if home else None
 
     @hookimpl
     def fuseplane_capture(self, device: Device) -> Capture | None:
@@ -181,8 +188,12 @@ class GpuBackend:
             warnings=warnings,
             lacking=card.lacking,
         )
-        reason = why_unusable("rocm" if architecture.startswith("gfx") else "cuda")
+        reason = why_unusable(_vendor(architecture))
         return Unavailable(f"{card.name} is here, but {reason}", device) if reason else device
+
+
+def _vendor(architecture: str) -> str:
+    return "rocm" if architecture.startswith("gfx") else "cuda"
 
 
 def _capture(program: Program, runtime: Runtime) -> Replay:

@@ -53,7 +53,9 @@ def linear(name: str, *checks: Check, package: Package = TRITON, **fields: Any) 
     def pack(spec: LinearWeight, *rest: Any) -> PackedLinear:
         return package.module(name).Linear(spec, *rest, declared.consumes(spec))
 
-    declared = LinearKernel(name, pack, first_reason(*checks), is_invariant=name in INVARIANT, **fields)
+    declared = LinearKernel(
+        name, pack, first_reason(*checks), is_invariant=name in INVARIANT, packs_on_device=True, **fields
+    )
     return declared
 
 

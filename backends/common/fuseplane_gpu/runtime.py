@@ -12,7 +12,7 @@ import torch
 from fuseplane.backend import Device, PlatformError, Program, Replay, Runtime, SettingsError, Step
 from fuseplane_gpu.capture.graphs import Graphs
 from fuseplane_gpu.capture.padding import Padding
-from fuseplane_gpu.capture.recorder import CardRecorder, Recorder
+from fuseplane_gpu.capture.recorder import CardRecorder, Recorder, Work
 
 __all__ = ["GpuRuntime", "Padding"]
 
@@ -35,6 +35,7 @@ class GpuRuntime(Runtime):
         self.while_tuning: dict[Hashable, Context] = {}
         self.graphs = Graphs()
         self._shared: dict[Hashable, object] = {}
+        self._replays: list[Work] = []
         self._closing = ExitStack()
 
     @cached_property
@@ -43,8 +44,6 @@ class GpuRuntime(Runtime):
         placement, count = self.device.placement, torch.cuda.device_count()
         if not count or not torch.cuda.is_available():
             raise PlatformError(f"PyTorch cannot use {self.device.name}; install a driver that its build supports")
-        if count == 1 and self.settings and self.settings.distributed_executor_backend == "ray":
-            return 0  # Ray shows each worker only its own
         if count < placement.local_size:
             raise SettingsError(
                 f"{placement.local_size} ranks need a card each, and this process sees {count}; "
@@ -81,6 +80,15 @@ class GpuRuntime(Runtime):
             return program.run_eagerly
         return self.graphs.record(program, self.recorder, self.max_recorded_tokens)
 
+    def record(self, work: Work) -> Work | None:
+        with self.recorder.preparing():
+            work()  # which compiles, and makes libraries' workspaces on the recording stream
+            if self.recorder.reads_host(work):
+                return None
+            replay = self.recorder.record(work)
+        self._replays.append(replay)  # PyTorch refuses a pool whose graphs have all been freed
+        return replay
+
     def padding(self, step: Step) -> Padding:
         """For `KVCache.plan`."""
         return self.graphs.padding(step)
@@ -102,5 +110,6 @@ class GpuRuntime(Runtime):
         with self.active(), self._closing:
             self.fence()()
             self.graphs.recorded.clear()  # before the workspaces that they point to
+            self._replays.clear()
         self._shared.clear()
         self.while_tuning.clear()

@@ -27,6 +27,8 @@ class Placement:
 class Communicator:
     backend: str = "gloo"  # torch.distributed's name for it
     resource: str = "CPU"  # Ray's name for what one rank occupies
+    # The variables by which Ray shows a worker only its own device. Each rank gets those of its host's ranks.
+    visibility_variables: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

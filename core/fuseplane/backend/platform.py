@@ -109,5 +109,9 @@ class Runtime:
     def warm_up(self, program: Program) -> None:
         """Called for every program before any is captured. It may overwrite the step, and must store nothing."""
 
+    def record(self, work: Callable[[], None]) -> Callable[[], None] | None:
+        """A CUDA graph, or its like, of `work`'s launches. The kit times kernels in one. None if there can be none."""
+        return None
+
     def close(self) -> None:
         """Release whatever dropping the engine's tensors does not."""

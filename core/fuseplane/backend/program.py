@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -70,6 +71,7 @@ class Inductor:
     takes_leftovers: bool = True  # also those for which there is no kernel; otherwise they run eagerly
     options: Mapping[str, Any] = field(default_factory=dict)  # of torch._inductor.config
     spares: frozenset[str] = frozenset()  # ops that keep their kernels unless `custom_ops` turns them off by name
+    environment: Callable[[], AbstractContextManager[object]] = nullcontext  # entered around each piece's build
 
 
 # Runs whatever the program's step holds now. The outputs may have spare rows, and last until the next run.

@@ -1,5 +1,6 @@
 """Compiling one piece ahead of time, for any number of rows, into a package that holds its machine code."""
 
+import re
 import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -20,7 +21,7 @@ _OPTIONS = {
 
 
 class CompileError(Exception):
-    """Its text is the cause and the remedy."""
+    """Its text is the cause, and the remedy if one is known."""
 
     def __init__(self, message: str, is_general: bool = False) -> None:
         super().__init__(message)
@@ -52,12 +53,24 @@ def compile_package(
             path = Path(folder, "piece.pt2")
             exported = torch.export.export(Module(), (examples,), dynamic_shapes=(shapes,))
             options = {**_OPTIONS, **compiler.options}
-            torch._inductor.aoti_compile_and_package(exported, package_path=str(path), inductor_configs=options)
+            with compiler.environment():
+                torch._inductor.aoti_compile_and_package(exported, package_path=str(path), inductor_configs=options)
             return path.read_bytes()
     except CompileError:
         raise
     except Exception as error:
-        raise CompileError(f"Inductor failed ({brief(error)}); give the op a kernel in custom_ops") from error
+        raise _explained(error, device) from error
+
+
+def _explained(error: Exception, device: Device) -> CompileError:
+    from torch._inductor.exc import CppCompileError
+
+    cause = getattr(error, "inner_exception", error)
+    if not isinstance(cause, CppCompileError):
+        return CompileError(f"Inductor failed ({brief(error)})")
+    line = next((line for line in cause.output.splitlines() if re.search("error|cannot find", line)), brief(cause))
+    # For a device the C++ is only a wrapper, so what it lacks is a header or a library, which every piece needs.
+    return CompileError(f"Inductor's C++ does not build ({line.strip()})", is_general=not device.uses_host_memory)
 
 
 def _require_compiler() -> None:

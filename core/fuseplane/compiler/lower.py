@@ -157,7 +157,7 @@ class Lowering:
         try:
             compiled = self._open_and_try(package, piece)
         except RuntimeError as error:
-            self._fail(piece, f"what Inductor built does not run ({brief(error)}); check the toolchain", True)
+            self._fail(piece, f"what Inductor built does not run ({brief(error)})", is_general=True)
             return None
         self._cache.write(key, package)
         self.report.num_compiled += 1
@@ -179,7 +179,8 @@ class Lowering:
             for name, origin in sorted(self._plan.origins.items())
             if name.startswith(_KEYED_SETTINGS) and not name.endswith(_PATH_SETTINGS)
         }
-        yield device.platform, device.name, device.architecture, torch.backends.cpu.get_cpu_capability(), compiler
+        yield device.platform, device.name, device.architecture, torch.backends.cpu.get_cpu_capability()
+        yield compiler and sorted(compiler.options.items())
         yield __version__, torch.__version__, self._plugins.fingerprint()
         files = {*Path(ops.__file__).parent.glob("*.py"), *(Path(inspect.getfile(call.run)) for call in piece.calls)}
         yield [sha256(file.read_bytes()).hexdigest() for file in sorted(files) if file.is_file()]
@@ -203,7 +204,9 @@ class Lowering:
 
     def _fail(self, piece: Piece, reason: str, is_general: bool) -> None:
         if self._plan.origins[MODE].origin == "user":
-            raise SettingsError(f"mode=VLLM_COMPILE cannot be honoured, for {reason}, or set mode=NONE") from None
+            raise SettingsError(
+                f"mode=VLLM_COMPILE cannot be honoured, for {reason}; mode=NONE compiles nothing"
+            ) from None
         subject = "the plain ops are" if is_general else f"{piece.name} is"
         logger.warning("%s not compiled, so the backend's kernels run instead: %s", subject, reason)
         self.report.failures[piece.name] = reason

@@ -1,6 +1,7 @@
 """What records a run of launches. A ROCm build of PyTorch makes HIP graphs through the same calls."""
 
 import gc
+import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
@@ -19,6 +20,10 @@ class Recorder(ABC):
     @abstractmethod
     def record(self, work: Work) -> Work:
         """The result repeats `work`'s launches, on the same addresses and scalars, without its Python."""
+
+    @abstractmethod
+    def reads_host(self, work: Work) -> bool:
+        """Whether `work` waits for the device, which no graph can hold."""
 
     @abstractmethod
     def unowned(self, tensor: Tensor) -> Tensor:
@@ -52,6 +57,21 @@ class CardRecorder(Recorder):
                 raise
             graph.capture_end()
         return graph.replay
+
+    def reads_host(self, work: Work) -> bool:
+        """A failed capture would tell too, but would leave PyTorch's allocator and generator in the middle of it."""
+        mode = torch.cuda.get_sync_debug_mode()
+        with warnings.catch_warnings(action="ignore"):  # that the mode is a prototype
+            torch.cuda.set_sync_debug_mode("error")
+            try:
+                work()
+            except RuntimeError as error:
+                if "called a synchronizing" not in str(error):
+                    raise
+                return True
+            finally:
+                torch.cuda.set_sync_debug_mode(mode)
+        return False
 
     def unowned(self, tensor: Tensor) -> Tensor:
         return alias_of(tensor)

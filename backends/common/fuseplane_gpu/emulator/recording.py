@@ -66,6 +66,13 @@ class HostRecorder(Recorder):
 
         return replay
 
+    def reads_host(self, work: Work) -> bool:
+        try:
+            self.record(work)
+        except HostReadError:
+            return True
+        return False
+
     def unowned(self, tensor: Tensor) -> Tensor:
         return tensor
 

@@ -11,7 +11,7 @@ from fuseplane_gpu.capture.recorder import Recorder
 from fuseplane_gpu.emulator.recording import HostRecorder
 from fuseplane_gpu.emulator.scaled_mm import with_row_scales
 from fuseplane_gpu.runtime import GpuRuntime
-from fuseplane_gpu.triton_kernels.interpreter import interpreting
+from fuseplane_gpu.triton_kernels.interpreter import accumulating_as, interpreting
 
 
 class EmulatedRuntime(GpuRuntime):
@@ -34,7 +34,7 @@ class EmulatedRuntime(GpuRuntime):
 
     @contextmanager
     def active(self) -> Iterator[None]:
-        with interpreting() as names, with_row_scales():
+        with interpreting() as names, accumulating_as(self.device.architecture), with_row_scales():
             yield
         self.launched.update(names)
 

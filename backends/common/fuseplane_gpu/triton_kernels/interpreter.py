@@ -1,6 +1,6 @@
 """Running kernels on host tensors, in Triton's interpreter.
 
-The stock interpreter holds BF16 and FP8 as integers, so it gets their arithmetic, products and casts wrong. Five of its
+The stock interpreter holds BF16 and FP8 as integers, so it gets their arithmetic, products and casts wrong. Those
 methods are corrected here, and no kernel knows of it. TRITON_INTERPRET is not used, because it would decide for the
 whole process, at the time when Triton is imported.
 """
@@ -9,7 +9,7 @@ import inspect
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from functools import cache
+from functools import cache, partialmethod
 from itertools import product
 from typing import Any
 from unittest.mock import patch
@@ -21,6 +21,8 @@ import triton.language as tl
 from triton.runtime import interpreter as stock
 from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 from triton.runtime.jit import JITFunction
+
+from fuseplane_gpu.triton_kernels.fp8_accumulator import narrow_dot, narrow_run
 
 _HELD_AS_INTEGERS = {
     "bf16": (torch.bfloat16, torch.uint16),
@@ -51,9 +53,20 @@ def create_fp_to_fp(builder: InterpreterBuilder, value: TensorHandle, target: tl
     return cast_impl(builder, value, target)
 
 
-def create_dot(_: InterpreterBuilder, a: TensorHandle, b: TensorHandle, sums: TensorHandle, *__: Any) -> TensorHandle:
-    """In float64, for the host's BLAS may order a row's sum by its place in the tile, as no card does."""
-    exact = np.matmul(_widened(a).data, _widened(b).data, dtype=np.float64)
+def create_dot(
+    _: InterpreterBuilder,
+    a: TensorHandle,
+    b: TensorHandle,
+    sums: TensorHandle,
+    input_precision: Any,
+    max_num_imprecise_acc: int,
+    architecture: str | None = None,
+) -> TensorHandle:
+    left, right = _widened(a).data, _widened(b).data
+    if a.dtype.scalar.is_fp8() and (run := narrow_run(architecture, len(left), max_num_imprecise_acc)):
+        return TensorHandle(narrow_dot(left, right, sums.data, run), sums.dtype.scalar)
+    # In float64, for the host's BLAS may order a row's sum by its place in the tile, as no GPU does.
+    exact = np.matmul(left, right, dtype=np.float64)
     return TensorHandle(exact.astype(sums.data.dtype) + sums.data, sums.dtype.scalar)
 
 
@@ -93,6 +106,18 @@ def interpreting() -> Iterator[list[str]]:
         # Triton 3.6 takes a loop's bounds from arrays in a way that NumPy no longer allows.
         stack.enter_context(patch.object(tl.tensor, "__index__", lambda scalar: int(scalar.handle.data.item())))
         yield launched
+
+
+@contextmanager
+def accumulating_as(architecture: str) -> Iterator[None]:
+    """Inside `interpreting`, FP8 matmuls sum in as few bits as they do when built for this architecture."""
+    builder = stock.interpreter_builder
+    options = replace(builder.options, max_num_imprecise_acc_default=1 << 30 if architecture == "sm90" else 0)
+    with (
+        patch.object(InterpreterBuilder, "create_dot", partialmethod(create_dot, architecture=architecture)),
+        patch.object(builder, "options", options),
+    ):
+        yield
 
 
 @cache

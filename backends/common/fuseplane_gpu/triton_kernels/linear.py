@@ -30,6 +30,7 @@ class Form:
     group_size: int | None
     run: int  # divides both the group size and the tile's depth
     input_group_size: int | None
+    carries: bool = False  # each tile's FP8 sums are added to the total outside the tensor cores
 
 
 def quantized_inputs(codes: Tensor, scales: Tensor, scale: Tensor | None) -> Inputs:
@@ -52,6 +53,7 @@ class Linear(PackedLinear):
         self._has_one_tile = is_batch_invariant(runtime)
         self._inverse_order = None if self._order is None else self._order.argsort()
         self._num_stages = 2 if is_amd(runtime.device) else 3
+        self._carries = runtime.device.architecture == "sm89"
 
     def __call__(self, x: Tensor, out_dtype: torch.dtype) -> Tensor:
         return self._product(Inputs(*rows_of(x if self._order is None else x.index_select(1, self._order))), out_dtype)
@@ -82,7 +84,8 @@ class Linear(PackedLinear):
             return self._form(tile)
         assert self.activations is not None
         depth = gcd(tile.depth, group_size(self.spec) or 0, self.activations.group_size or 0)
-        return replace(self._form(replace(tile, depth=depth)), input_group_size=self.activations.group_size)
+        form = self._form(replace(tile, depth=depth))
+        return replace(form, input_group_size=self.activations.group_size, carries=self._carries)
 
     def _form(self, tile: Tile) -> Form:
         scheme, size = self.spec.scheme, group_size(self.spec)

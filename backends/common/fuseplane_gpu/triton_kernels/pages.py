@@ -54,6 +54,7 @@ class PagedCache(KVCache):
         device = self.runtime.device.torch_device
         is_pinned = self.runtime.pins_memory and num_swap_blocks > 0
         self.blocks = torch.empty(num_blocks, self._columns[-1], dtype=self._dtype, device=device)
+        self.blocks[:1].view(torch.uint8).zero_()  # the warm-up's steps attend to it, and write nothing
         self._swapped = torch.empty(num_swap_blocks, self._columns[-1], dtype=self._dtype, pin_memory=is_pinned)
         self._num_seqs = torch.zeros(1, dtype=torch.int32, device=device)
         self._parts = [

@@ -10,7 +10,7 @@ Scores are in units of log 2.
 import triton
 import triton.language as tl
 
-from fuseplane_gpu.triton_kernels.device.numbers import rounded, widened
+from fuseplane_gpu.triton_kernels.device.numbers import from_cache, rounded
 from fuseplane_gpu.triton_kernels.device.output import emit
 
 LOG2_E = tl.constexpr(1.4426950408889634)
@@ -67,10 +67,10 @@ def attention_kernel(query, sinks, pages, sequences, out, partial, group, scale,
         is_seen = seen < end  # the slots past a context may hold NaN, so they are not read
         blocks = tl.load(table + seen // FORM.block_size, is_seen, 0).to(tl.int64)
         slots = (blocks * pages.block_stride + seen % FORM.block_size * pages.width + kv_head * FORM.head_size)[:, None]
-        k = widened(tl.load(pages.key_data + slots + places, is_seen[:, None] & is_place, 0.0), TYPE)
+        k = from_cache(tl.load(pages.key_data + slots + places, is_seen[:, None] & is_place, 0.0), TYPE)
         scores = tl.dot(q, tl.trans(k), input_precision="ieee")
         if FORM.rest_width > 0:
-            k_rest = widened(
+            k_rest = from_cache(
                 tl.load(pages.key_data + slots + rest, is_seen[:, None] & (rest < FORM.head_size), 0.0), TYPE
             )
             scores = tl.dot(q_rest, tl.trans(k_rest), scores, input_precision="ieee")
@@ -91,7 +91,7 @@ def attention_kernel(query, sinks, pages, sequences, out, partial, group, scale,
         if pages.value_data is None:
             v = k
         else:
-            v = widened(tl.load(pages.value_data + slots + places, is_seen[:, None] & is_place, 0.0), TYPE)
+            v = from_cache(tl.load(pages.value_data + slots + places, is_seen[:, None] & is_place, 0.0), TYPE)
         mixed = tl.dot(weights.to(TYPE), v, mixed * decay[:, None], input_precision="ieee")
 
     mixed *= (pages.value_scale / tl.where(total > 0, total, 1.0))[:, None]

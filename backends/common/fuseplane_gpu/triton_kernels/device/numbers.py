@@ -1,4 +1,7 @@
-"""Conversions to and from the narrow number formats."""
+"""Conversions to and from the narrow number formats.
+
+Triton's `clamp`, `minimum` and `max` drop a NaN, which would pass for a real value. The ones here keep it.
+"""
 
 import triton
 import triton.language as tl
@@ -16,8 +19,25 @@ def nearest_integer(values):
 
 
 @triton.jit
+def clamped(values, limit):
+    return tl.clamp(values, -limit, limit, tl.PropagateNan.ALL)
+
+
+@triton.jit
+def magnitude_bits(values):
+    """Integers in the order of the float32 values' sizes, with NaN the largest."""
+    return values.to(tl.int32, bitcast=True) & 0x7FFFFFFF
+
+
+@triton.jit
+def peak(bits, AXIS: tl.constexpr):
+    """The largest of `magnitude_bits`, as a float32."""
+    return tl.max(bits, AXIS).to(tl.float32, bitcast=True)
+
+
+@triton.jit
 def to_codes(values, TYPE: tl.constexpr):
-    """Clamp, then round to int8 or FP8. uint8 stands for e4m3fn on a card that lacks it."""
+    """Clamp, then round to int8, which has no NaN, or FP8. uint8 stands for e4m3fn on a GPU that lacks it."""
     if TYPE.is_int8():
         codes = nearest_integer(tl.clamp(values, -127.0, 127.0))
     elif TYPE.is_uint8():
@@ -26,10 +46,11 @@ def to_codes(values, TYPE: tl.constexpr):
         normal = ((bits + 0x7FFFF + (bits >> 20 & 1)) >> 20) - ((127 - 7) << 3)
         subnormal = nearest_integer(size * 512.0).to(tl.int32)
         codes = tl.where(size < 0.015625, subnormal, normal) | tl.where(values < 0, 128, 0)
+        codes = tl.where(values == values, codes, 127)
     elif TYPE.is_fp8e4b8():
-        codes = tl.clamp(values, -224.0, 224.0)
+        codes = clamped(values, 224.0)
     else:
-        codes = tl.clamp(values, -448.0, 448.0)
+        codes = clamped(values, 448.0)
     return codes.to(TYPE)
 
 
@@ -44,6 +65,15 @@ def widened(stored, TYPE: tl.constexpr):
     else:
         values = stored
     return values.to(TYPE)
+
+
+@triton.jit
+def from_cache(stored, TYPE: tl.constexpr):
+    """As `widened`, but a byte may be NaN. No weight is, so weights do not pay for the test."""
+    values = widened(stored, TYPE)
+    if stored.dtype == tl.uint8:
+        values = tl.where(stored & 127 == 127, float("nan"), values).to(TYPE)
+    return values
 
 
 @triton.jit

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from fuseplane_gpu.triton_kernels.device.numbers import to_codes, to_e2m1
+from fuseplane_gpu.triton_kernels.device.numbers import magnitude_bits, peak, to_codes, to_e2m1
 
 
 @triton.jit
@@ -17,13 +17,13 @@ def emit(out, rows, is_row, first, values, SCHEME: tl.constexpr):
         scale = tl.load(out.scale + rows * out.scale_stride, is_row, 1.0)
         store_codes(out, rows, is_row, first, values, scale[:, None])
     elif SCHEME.granularity == "token":
-        scale = dynamic_scale(tl.max(tl.abs(values), 1), SCHEME)
+        scale = dynamic_scale(peak(magnitude_bits(values), 1), SCHEME)
         tl.store(out.scales + rows, scale, is_row)
         store_codes(out, rows, is_row, first, values, scale[:, None])
     else:
         SIZE: tl.constexpr = SCHEME.group_size
         grouped = tl.reshape(values, (HEIGHT, WIDTH // SIZE, SIZE))
-        peaks = tl.max(tl.abs(grouped), 2)
+        peaks = peak(magnitude_bits(grouped), 2)
         if SCHEME.element == "nvfp4":
             outer = tl.load(out.scale)
             scales = to_codes(tl.div_rn(tl.div_rn(peaks, 6.0), outer), tl.float8e4nv)
@@ -44,7 +44,7 @@ def dynamic_scale(peaks, SCHEME: tl.constexpr):
     scales = tl.maximum(tl.div_rn(peaks, LIMIT), 1 / (512 * LIMIT))
     if SCHEME.power_of_two:
         scales = ((scales.to(tl.int32, bitcast=True) + 0x7FFFFF) & 0x7F800000).to(tl.float32, bitcast=True)
-    return scales
+    return tl.where(peaks == peaks, scales, peaks)
 
 
 @triton.jit

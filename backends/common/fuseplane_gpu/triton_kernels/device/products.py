@@ -109,7 +109,9 @@ def _in_bytes(x, weight, rows, is_row, outputs, is_output, FORM: tl.constexpr):
             sums += part
         elif IS_INTEGER:
             sums = tl.dot(codes, inputs, sums, out_dtype=tl.int32)
-        else:  # Hopper sums FP8 products in fewer bits, unless it is told how often to carry them into float32
+        elif FORM.carries:  # Ada sums FP8 products in 13 bits. The argument keeps Triton from folding the sum back in
+            sums += tl.dot(codes, inputs, max_num_imprecise_acc=FORM.tile.depth)
+        else:  # so does Hopper, where Triton can be told how often to carry them into float32
             sums = tl.dot(codes, inputs, sums, max_num_imprecise_acc=FORM.tile.depth)
     result = sums.to(tl.float32)
     if FORM.input_group_size is None:

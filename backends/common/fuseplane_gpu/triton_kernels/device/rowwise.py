@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from fuseplane_gpu.triton_kernels.device.numbers import rounded
+from fuseplane_gpu.triton_kernels.device.numbers import clamped, magnitude_bits, peak, rounded
 from fuseplane_gpu.triton_kernels.device.output import dynamic_scale, emit, store_codes
 
 
@@ -13,10 +13,10 @@ def rowwise_kernel(x, out, num_rows, FORM: tl.constexpr):
     rows = tl.program_id(0).to(tl.int64) * FORM.height + tl.arange(0, FORM.height)
     is_row = rows < num_rows
     if FORM.in_two_passes:
-        peaks = tl.full((FORM.height, FORM.width), 0, tl.float32)
+        peaks = tl.full((FORM.height, FORM.width), 0, tl.int32)
         for first in range(0, out.width, FORM.width):
-            peaks = tl.maximum(peaks, tl.abs(_values(x, rows, is_row, first, out.width, FORM)))
-        scale = dynamic_scale(tl.max(peaks, 1), SCHEME)
+            peaks = tl.maximum(peaks, magnitude_bits(_values(x, rows, is_row, first, out.width, FORM)))
+        scale = dynamic_scale(peak(peaks, 1), SCHEME)
         tl.store(out.scales + rows, scale, is_row)
         for first in range(0, out.width, FORM.width):
             store_codes(out, rows, is_row, first, _values(x, rows, is_row, first, out.width, FORM), scale[:, None])
@@ -35,7 +35,7 @@ def _values(x, rows, is_row, first, width, FORM: tl.constexpr):
         if FORM.clamp is None:
             values = values / (1 + tl.exp(-values)) * up
         else:
-            gate, up = tl.minimum(values, FORM.clamp.limit), tl.clamp(up, -FORM.clamp.limit, FORM.clamp.limit)
+            gate, up = tl.minimum(values, FORM.clamp.limit, tl.PropagateNan.ALL), clamped(up, FORM.clamp.limit)
             values = gate / (1 + tl.exp(-gate * FORM.clamp.alpha)) * (up + 1)
         values = rounded(values, x.data.dtype.element_ty)
     return values
