@@ -11,8 +11,8 @@ from fuseplane.compiler.graph import op_nodes
 from fuseplane.compiler.trace import trace
 from fuseplane.config import EngineSettings
 from fuseplane.loading.description import describe_model
+from fuseplane.loading.named import NamedStore
 from fuseplane.loading.sources import CheckpointSource
-from fuseplane.loading.stacked import UnstackedStore
 from fuseplane.loading.weights import Weight, stored_weights
 
 
@@ -72,10 +72,8 @@ class Shapes(TensorStore):
 
     def __init__(self, tensors):
         self.shapes = {name: tuple(tensor.shape) for name, tensor in tensors.items()}
-        self.unused = set(self.shapes)
 
     def describe(self, name):
-        self.unused.discard(name)
         return (self.shapes[name], "F32") if name in self.shapes else None
 
     def read(self, name):
@@ -96,9 +94,7 @@ def test_names_and_shapes(name, tmp_path):
     model = describe_model(EngineSettings(model=tmp_path, dtype="float32"))
     arguments = [arg for node, _ in op_nodes(trace(model)) for arg in node.kwargs.values() if isinstance(arg, Weight)]
     weights, store = stored_weights(arguments), Shapes(tensors)
-    source = CheckpointSource(UnstackedStore(store, model.architecture.stacking), None)
-    for weight in weights:
-        source.check(weight)
-    assert not store.unused
+    source = CheckpointSource(NamedStore(store, {}, tensors), model.architecture.stacking, None)
+    source.check_all(weights)
     assert all(isinstance(weight, LinearWeight | Parameter) for weight in weights)
     assert sum(weight.num_bytes for weight in weights) == 4 * total

@@ -1,5 +1,6 @@
-"""A checkpoint's safetensors files, sharded or not."""
+"""A checkpoint's safetensors files, sharded or not. They are the ones that transformers would read."""
 
+import logging
 from pathlib import Path
 from typing import Any
 
@@ -9,8 +10,9 @@ from safetensors import SafetensorError, safe_open
 from fuseplane.backend import Cut, TensorStore
 from fuseplane.errors import CheckpointError, brief
 from fuseplane.loading.files import ModelFiles
+from fuseplane.loading.shards import find_shards
 
-_SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
+logger = logging.getLogger("fuseplane")
 
 
 class Checkpoint(TensorStore):
@@ -18,18 +20,25 @@ class Checkpoint(TensorStore):
 
     def __init__(self, files: ModelFiles) -> None:
         self.name = files.name
+        self._files = files
         self._shards: dict[str, Any] = {}  # by tensor name
         self._paths: dict[str, Path] = {}
-        for filename in _shard_names(files):
-            if (path := files.find(filename)) is None:
-                raise CheckpointError(f"{files.name} lacks the shard {filename}; download the checkpoint again")
+        for path in find_shards(files):
             try:
                 # Mapped pages would count as ours until the file closed, beside the repacked copy.
                 shard = safe_open(path, framework="pt", backend="pread")
             except (SafetensorError, OSError) as error:
                 raise CheckpointError(f"{path} is truncated or damaged ({brief(error)}); download it again") from None
+            if name := min(self._paths.keys() & shard.keys(), default=None):
+                logger.warning(
+                    "%s holds tensors that %s also has, such as %s; as in transformers, those of %s are used",
+                    *(path, self._paths[name].name, name, path.name),
+                )
             self._shards.update(dict.fromkeys(shard.keys(), shard))
             self._paths.update(dict.fromkeys(shard.keys(), path))
+
+    def names(self) -> list[str]:
+        return list(self._shards)
 
     def describe(self, name: str) -> tuple[tuple[int, ...], str] | None:
         if name not in self._shards:
@@ -38,22 +47,11 @@ class Checkpoint(TensorStore):
         return tuple(stored.get_shape()), stored.get_dtype()
 
     def read(self, name: str) -> torch.Tensor:
-        tensor: torch.Tensor = self._shards[name].get_tensor(name)
+        with self._files.unchanged(self._paths[name]):
+            tensor: torch.Tensor = self._shards[name].get_tensor(name)
         return tensor
 
     def read_part(self, name: str, cut: Cut) -> torch.Tensor:
         # Through a mapping, only the part's own pages are read.
-        with safe_open(self._paths[name], framework="pt") as shard:
+        with self._files.unchanged(self._paths[name]), safe_open(self._paths[name], framework="pt") as shard:
             return cut.of(shard.get_tensor(name))
-
-
-def _shard_names(files: ModelFiles) -> list[str]:
-    if files.find(_SINGLE):
-        return [_SINGLE]
-    index = files.read_json(_INDEX)
-    if index is None:
-        raise CheckpointError(f"{files.name} has neither {_SINGLE} nor {_INDEX}; save its weights as safetensors")
-    places = index.get("weight_map")
-    if not isinstance(places, dict) or not all(isinstance(place, str) for place in places.values()):
-        raise CheckpointError(f"{_INDEX} in {files.name} has no usable weight_map; download it again")
-    return sorted(set(places.values()))

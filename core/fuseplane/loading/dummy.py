@@ -6,7 +6,7 @@ almost no time, and gives the same values on every device.
 
 import zlib
 from dataclasses import replace
-from math import lcm, prod
+from math import prod
 
 import torch
 from torch import Tensor
@@ -38,14 +38,16 @@ class RandomSource(Source):
 
     def quantized(self, projection: Projection, weight: LinearWeight, scheme: WeightScheme) -> LinearTensors:
         dense = dense_parameter(projection, weight)
-        num_rows, depth = dense.shape
-        # Rows that share a scale are drawn together.
-        drawn = max(scheme.scale_rows or 1, _SAMPLE_ROWS) if num_rows * depth > _MOST_DRAWN_WHOLE else num_rows
-        drawn = min(lcm(drawn, scheme.scale_rows or 1), num_rows)
-        tensors = quantize_weight(_draw(dense, drawn * depth).view(drawn, depth), scheme)
-        for name in ("weight", "scales", "zeros"):
-            if (sample := getattr(tensors, name)) is not None:
-                tensors = replace(tensors, **{name: self._filled(sample, (num_rows, sample.shape[1]))})  # type: ignore[arg-type]
+        (num_rows, depth), block = dense.shape, scheme.scale_rows or 1
+        is_small = num_rows * depth <= _MOST_DRAWN_WHOLE
+        drawn = num_rows if is_small else min(num_rows, -(-_SAMPLE_ROWS // block) * block)  # whole blocks of scales
+        sample = quantize_weight(_draw(dense, drawn * depth).view(drawn, depth), scheme)
+        weight_codes = self._filled(sample.weight, (num_rows, sample.weight.shape[1]))
+        scales, zeros = (
+            None if one is None else self._filled(one, (num_rows, one.shape[1]))
+            for one in (sample.scales, sample.zeros)
+        )
+        tensors = replace(sample, weight=weight_codes, scales=scales, zeros=zeros)
         if (activations := scheme.activations) and activations.has_static_scale:
             # Room for inputs up to 8.
             return replace(tensors, input_scale=8 / {"fp8": 448, "int8": 127, "nvfp4": 448 * 6}[activations.element])

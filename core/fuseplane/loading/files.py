@@ -3,25 +3,59 @@
 import json
 import re
 from abc import ABC, abstractmethod
-from contextlib import suppress
-from functools import cached_property
-from http import HTTPStatus
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from fuseplane.errors import CheckpointError, brief
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
-_COMMIT = re.compile("[0-9a-f]{40}")
+_LFS_POINTER = b"version https://git-lfs"
 
 
 class ModelFiles(ABC):
+    """Remembers each file as it was first found, so that a load never mixes two versions of a model."""
+
+    revision: str | None = None  # on the hub; once a file has been found, the commit that they all come from
+
     def __init__(self, name: str) -> None:
         self.name = name
+        self._versions: dict[Path, tuple[int, int] | None] = {}
 
     @abstractmethod
+    def names(self) -> list[str]:
+        """The model's files, as paths within it. For a hub name this may cost a request."""
+
+    @abstractmethod
+    def _locate(self, filename: str) -> Path | None: ...
+
     def find(self, filename: str) -> Path | None:
         """The file's place on this machine, or None if the model has no such file."""
+        try:
+            if (path := self._locate(filename)) is not None and path not in self._versions:
+                with path.open("rb") as file:
+                    if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
+                        raise CheckpointError(f"{path} is only a Git LFS pointer; run `git lfs pull` in that folder")
+                self._versions[path] = _version(path)
+        except OSError as error:
+            raise CheckpointError(
+                f"{filename} in {self.name} cannot be read ({error.strerror}); check its permissions"
+            ) from None
+        return path
+
+    @contextmanager
+    def unchanged(self, *paths: Path) -> Iterator[None]:
+        """Raises on leaving if any of these files, or by default any found so far, has changed.
+
+        That is then the cause of whatever else went wrong inside.
+        """
+        try:
+            yield
+        except Exception:
+            self._check_unchanged(paths)
+            raise
+        self._check_unchanged(paths)
 
     @property
     def hub_arguments(self) -> dict[str, Any]:
@@ -39,81 +73,27 @@ class ModelFiles(ABC):
             raise CheckpointError(f"{path} does not hold a JSON object; repair or replace it")
         return content
 
+    def _check_unchanged(self, paths: tuple[Path, ...]) -> None:
+        for path in paths or self._versions:
+            if _version(path) != self._versions[path]:
+                raise CheckpointError(
+                    f"{path} changed while the model was loading; start again when nothing is writing to it"
+                ) from None
+
 
 class Folder(ModelFiles):
-    def find(self, filename: str) -> Path | None:
+    def names(self) -> list[str]:
+        """Down to one folder deep."""
+        paths = (path for pattern in ("*", "*/*") for path in Path(self.name).glob(pattern))
+        return sorted(path.relative_to(self.name).as_posix() for path in paths if path.is_file())
+
+    def _locate(self, filename: str) -> Path | None:
         path = Path(self.name, filename)
+        if path.is_symlink() and not path.exists():
+            raise CheckpointError(
+                f"{path} is a link to {path.readlink()}, which is missing; copy the model again, with `cp -rL`"
+            )
         return path if path.is_file() else None
-
-
-class HubRepository(ModelFiles):
-    """Downloads a file when it is first wanted. What is already here is used without asking the hub again."""
-
-    def __init__(self, name: str, revision: str | None, download_dir: str | None) -> None:
-        super().__init__(name)
-        self.revision = revision
-        self.download_dir = download_dir
-
-    @property
-    def hub_arguments(self) -> dict[str, Any]:
-        return {"revision": self.revision, "cache_dir": self.download_dir}
-
-    def find(self, filename: str) -> Path | None:
-        # The hub's cache is read by its documented layout, because importing its client takes a tenth of a second.
-        commit = self._commit()
-        if commit and (self._cache / ".no_exist" / commit / filename).is_file():
-            return None
-        cached = self._cache / "snapshots" / commit / filename if commit else None
-        if (found := cached if cached and cached.is_file() else self._download(filename)) is None:
-            return None
-        # The snapshot's folder is named after its commit. Staying on it keeps all the files of one version.
-        self.revision = Path(found).parents[filename.count("/")].name
-        return Path(found)
-
-    @cached_property
-    def _cache(self) -> Path:
-        from huggingface_hub.constants import HF_HUB_CACHE
-
-        return Path(self.download_dir or HF_HUB_CACHE, "models--" + self.name.replace("/", "--")).expanduser()
-
-    def _commit(self) -> str | None:
-        if _COMMIT.fullmatch(self.revision or ""):
-            return self.revision
-        try:
-            return (self._cache / "refs" / (self.revision or "main")).read_text()
-        except (OSError, ValueError):
-            return None
-
-    def _note_missing(self, filename: str) -> None:
-        """As the client does for the hub's own refusal. It takes a mirror's bare 404 for a network fault."""
-        with suppress(OSError):
-            marker = self._cache / ".no_exist" / str(self.revision) / filename
-            marker.parent.mkdir(parents=True, exist_ok=True)
-            marker.touch()
-
-    def _download(self, filename: str) -> str | None:
-        from huggingface_hub import errors, hf_hub_download
-
-        try:
-            return hf_hub_download(self.name, filename, revision=self.revision, cache_dir=self.download_dir)
-        except errors.RemoteEntryNotFoundError:
-            return None
-        except errors.HFValidationError as error:
-            problem = f"is no folder and no valid hub name ({brief(error)}); check it"
-        except errors.GatedRepoError:
-            problem = "is gated; accept its terms on the hub, then run `hf auth login`"
-        except errors.RevisionNotFoundError:
-            problem = f"has no revision {self.revision}; check the revision"
-        except errors.RepositoryNotFoundError:
-            problem = "is neither a folder nor a model on the hub; check the name, or run `hf auth login` if private"
-        except Exception as error:
-            # Without a network, a model that was downloaded whole must still open.
-            if isinstance(error, errors.LocalEntryNotFoundError) and _COMMIT.fullmatch(self.revision or ""):
-                if getattr(getattr(error.__cause__, "response", None), "status_code", None) == HTTPStatus.NOT_FOUND:
-                    self._note_missing(filename)
-                return None
-            problem = f"is no folder, and {filename} did not download ({brief(error)}); check the name and the network"
-        raise CheckpointError(f"{self.name} {problem}")
 
 
 def open_model(name: str, revision: str | None = None, download_dir: str | None = None) -> ModelFiles:
@@ -128,4 +108,13 @@ def open_model(name: str, revision: str | None = None, download_dir: str | None 
         raise CheckpointError(f"{name} is a file; give the folder that holds config.json and the safetensors weights")
     if not _HUB_NAME.fullmatch(name):
         raise CheckpointError(f"the folder {name} does not exist; check the path, or give a hub name as owner/model")
+    from fuseplane.loading.hub import HubRepository  # importing the hub's client takes a tenth of a second
+
     return HubRepository(name, revision, download_dir)
+
+
+def _version(path: Path) -> tuple[int, int] | None:
+    with suppress(OSError):
+        status = path.stat()
+        return status.st_size, status.st_mtime_ns
+    return None

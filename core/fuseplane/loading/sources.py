@@ -1,7 +1,7 @@
 """Where weights' values come from."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from itertools import cycle
 
@@ -14,10 +14,24 @@ from fuseplane.backend import (
     LinearWeight,
     Parameter,
     Projection,
-    TensorStore,
     WeightScheme,
 )
 from fuseplane.loading.cut import cut_projection
+from fuseplane.loading.formats.base import ConfiguredFormat
+from fuseplane.loading.named import NamedStore
+from fuseplane.loading.online import OnlineFormat
+from fuseplane.loading.stacked import Stacking, UnstackedStore
+from fuseplane.loading.unused import refuse_unused
+
+# What writers leave in a quantised module: its shape, zeros that are checked as it is read, and calibration's scales.
+_OPTIONAL_KINDS = (
+    "weight_shape",
+    "weight_zero_point",
+    "input_zero_point",
+    "input_scale",
+    "input_global_scale",
+    "output_scale",
+)
 
 
 def projections(weight: LinearWeight) -> Iterator[tuple[Projection, Cut | None]]:
@@ -30,6 +44,15 @@ def projections(weight: LinearWeight) -> Iterator[tuple[Projection, Cut | None]]
 class Source(ABC):
     def check(self, weight: LinearWeight | Parameter) -> None:  # noqa: B027
         """Raise `CheckpointError` if it could not be read."""
+
+    def on(self, device: str) -> "Source":
+        """The same weights, made on that device. A source that reads files leaves them in host memory."""
+        return self
+
+    def check_all(self, weights: Iterable[LinearWeight | Parameter]) -> None:
+        """Raise `CheckpointError` unless these are the weights that it holds."""
+        for weight in weights:
+            self.check(weight)
 
     @abstractmethod
     def parameter(self, parameter: Parameter) -> torch.Tensor: ...
@@ -53,9 +76,15 @@ class Source(ABC):
 
 
 class CheckpointSource(Source):
-    def __init__(self, store: TensorStore, checkpoint_format: CheckpointFormat | None) -> None:
-        self._store = store
+    def __init__(self, store: NamedStore, stacking: Stacking, checkpoint_format: CheckpointFormat | None) -> None:
+        self._named = store
+        self._store = UnstackedStore(store, stacking)
         self._format = checkpoint_format
+        self._quantized: set[str] = set()  # the modules that are stored so
+
+    def check_all(self, weights: Iterable[LinearWeight | Parameter]) -> None:
+        super().check_all(weights)
+        refuse_unused(self._named, [name for name in self._named.unused if not self._is_left_to_format(name)])
 
     def check(self, weight: LinearWeight | Parameter) -> None:
         if isinstance(weight, Parameter):
@@ -63,6 +92,7 @@ class CheckpointSource(Source):
         for one, _ in projections(weight):
             if weight.scheme and self._format:
                 self._format.check(self._store, one, weight.scheme)
+                self._quantized.add(one.name)
             else:
                 self.check(dense_parameter(one, weight))
             if weight.has_bias:
@@ -82,6 +112,13 @@ class CheckpointSource(Source):
             return next((float(self._store.read(name).max()) for name in names if name in self._store), 1.0)
 
         return scale("k"), scale("v")
+
+    def _is_left_to_format(self, name: str) -> bool:
+        module, _, kind = name.rpartition(".")
+        if module not in self._quantized or isinstance(self._format, OnlineFormat):
+            return False
+        # A plugin's format may read what it did not check.
+        return kind in _OPTIONAL_KINDS if isinstance(self._format, ConfiguredFormat) else kind != "bias"
 
 
 def dense_parameter(projection: Projection, weight: LinearWeight, cut: Cut | None = None) -> Parameter:

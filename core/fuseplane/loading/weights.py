@@ -18,6 +18,7 @@ from fuseplane.backend import (
     Parameter,
     Runtime,
 )
+from fuseplane.loading.progress import logging_progress
 from fuseplane.loading.sources import Source
 
 Weight: TypeAlias = LinearWeight | HeadWeight | InputScale | Parameter | Constant
@@ -37,22 +38,24 @@ def load_weights(
     order = sorted(weights, key=lambda weight: (isinstance(weight, InputScale), -weight.num_bytes))
     # Each plain weight is read while the one before is repacked. Experts are too large, and the rest need cores.
     plain = [one for one in order if isinstance(one, LinearWeight) and not (one.scheme or one.num_experts)]
-    following = dict(pairwise(plain))
+    on_device = source.on(runtime.device.torch_device)
+    following = dict(pairwise(plain)) if on_device is source else {}  # the reading thread has another current device
     reads: dict[LinearWeight, Future[list[LinearTensors]]] = {}
 
-    def parts(weight: LinearWeight) -> Iterator[LinearTensors]:
+    def parts(weight: LinearWeight, origin: Source) -> Iterator[LinearTensors]:
         if upcoming := following.pop(weight, None):
             reads[upcoming] = reader.submit(lambda: list(source.linear(upcoming)))
-        for part in reads.pop(weight).result() if weight in reads else source.linear(weight):
+        for part in reads.pop(weight).result() if weight in reads else origin.linear(weight):
             input_scales[weight] = max(input_scales.get(weight, 0), part.input_scale or 0)
             yield part
 
     def load(weight: Weight) -> Any:
         match weight:
             case LinearWeight():
-                return kernel_for(weight).pack(weight, parts(weight), runtime)
+                kernel = kernel_for(weight)
+                return kernel.pack(weight, parts(weight, on_device if kernel.packs_on_device else source), runtime)
             case HeadWeight():
-                tensor = _by_head(weight, next(parts(weight.weight)))
+                tensor = _by_head(weight, next(parts(weight.weight, source)))
             case InputScale():
                 tensor = torch.tensor([input_scales[weight.weight]], dtype=torch.float32)
             case Parameter():
@@ -61,8 +64,15 @@ def load_weights(
                 tensor = weight.compute()
         return tensor.to(runtime.device.torch_device)
 
-    with ThreadPoolExecutor(1) as reader:
-        return {weight: load(weight) for weight in order}
+    def status() -> str:
+        done, total = (sum(weight.num_bytes for weight in some) for some in (order[: len(loaded)], order))
+        return f"{done / total:.0%} of {total / (1 << 20):,.0f} MiB"
+
+    loaded: dict[Weight, Any] = {}
+    with logging_progress(status), ThreadPoolExecutor(1) as reader:
+        for weight in order:
+            loaded[weight] = load(weight)
+    return loaded
 
 
 def _by_head(spec: HeadWeight, tensors: LinearTensors) -> torch.Tensor:

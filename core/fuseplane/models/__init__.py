@@ -29,4 +29,16 @@ ARCHITECTURES = {
     "Qwen3ForCausalLM": Architecture(qwen3.Qwen3Config, qwen3.forward),
     "Qwen3MoeForCausalLM": Architecture(qwen3.Qwen3MoeConfig, qwen3.forward_moe),
 }
+# By `model_type`. Of two for one architecture, transformers knows the first.
+MODEL_TYPES = {
+    "deepseek_v2": "DeepseekV2ForCausalLM",
+    "deepseek_v3": "DeepseekV3ForCausalLM",
+    "kimi_k2": "DeepseekV3ForCausalLM",
+    "gpt_oss": "GptOssForCausalLM",
+    "llama": "LlamaForCausalLM",
+    "mistral": "MistralForCausalLM",
+    "qwen2": "Qwen2ForCausalLM",
+    "qwen3": "Qwen3ForCausalLM",
+    "qwen3_moe": "Qwen3MoeForCausalLM",
+}
 FOREIGN = Architecture(foreign.ForeignConfig, foreign.forward, is_traced=False)

@@ -17,6 +17,7 @@ from fuseplane.models.sharing import Share
 
 class DecoderConfig(ModelConfig):
     default_rope_theta: ClassVar[float] = 10000.0
+    default_rope_scaling: ClassVar[dict[str, Any]] = {}
     norm_rounds_first: ClassVar[bool] = True
 
     hidden_size: PositiveInt
@@ -30,12 +31,14 @@ class DecoderConfig(ModelConfig):
     rms_norm_eps: PositiveFloat = 1e-6
     tie_word_embeddings: bool = False
     rope_parameters: RopeParameters
+    per_layer_config: None = None
 
     @model_validator(mode="before")
     @classmethod
     def _gather_rope(cls, values: dict[str, Any]) -> dict[str, Any]:
         length = cls.model_fields["max_position_embeddings"].default
-        return values | {"rope_parameters": gather_rope_parameters(values, cls.default_rope_theta, length)}
+        rope = gather_rope_parameters(values, cls.default_rope_theta, cls.default_rope_scaling, length)
+        return values | {"rope_parameters": rope, "per_layer_config": values.get("per_layer_config") or None}
 
     @model_validator(mode="after")
     def _heads_fit(self) -> "DecoderConfig":
@@ -43,6 +46,11 @@ class DecoderConfig(ModelConfig):
             raise ValueError("num_key_value_heads does not divide num_attention_heads; correct one of them")
         if self.head_size % 2 or not self.head_size:
             raise ValueError(f"a head size of {self.head_size} cannot be rotated in pairs; correct head_dim")
+        if (
+            self.rope_parameters.rope_type == "longrope"
+            and len(self.rope_parameters.short_factor) != self.head_size // 2
+        ):
+            raise ValueError(f"RoPE's short_factor does not have {self.head_size // 2} values; give one for each pair")
         return self
 
     @property
@@ -56,6 +64,8 @@ class DecoderConfig(ModelConfig):
     @property
     def max_context(self) -> int:
         rope = self.rope_parameters
+        if rope.rope_type == "longrope":
+            return min(self.max_position_embeddings, rope.original_max_position_embeddings)
         stretched = rope.original_max_position_embeddings * rope.factor if rope.rope_type in ("linear", "yarn") else 0
         return max(self.max_position_embeddings, int(stretched))
 

@@ -1,6 +1,6 @@
 """DeepSeek-V2 and V3, and Kimi-K2, which is V3 at other sizes: latent attention, and routed plus shared experts."""
 
-from typing import Literal, cast
+from typing import ClassVar, Literal, cast
 
 import torch
 from pydantic import NonNegativeInt, PositiveInt
@@ -15,33 +15,23 @@ from fuseplane.models.scope import Scope
 _LATENT_EPS = 1e-6  # the two latent norms do not follow rms_norm_eps
 
 
-class DeepseekV2Config(DecoderConfig):
+class DeepseekConfig(DecoderConfig):
+    """What V2 and V3 share."""
+
     q_lora_rank: PositiveInt | None = 1536
-    kv_lora_rank: PositiveInt
-    qk_nope_head_dim: PositiveInt
-    qk_rope_head_dim: PositiveInt
-    v_head_dim: PositiveInt
-    rope_interleave: bool = True
+    kv_lora_rank: PositiveInt = 512
+    qk_nope_head_dim: PositiveInt = 128
+    qk_rope_head_dim: PositiveInt = 64
+    v_head_dim: PositiveInt = 128
     attention_bias: bool = False
-    mlp_bias: bool = False
-    first_k_dense_replace: NonNegativeInt = 0
-    moe_intermediate_size: PositiveInt
-    n_routed_experts: PositiveInt
-    n_shared_experts: NonNegativeInt | None = 2
-    num_experts_per_tok: PositiveInt
-    n_group: PositiveInt | None = None
-    topk_group: PositiveInt | None = None
-    topk_method: Literal["greedy", "group_limited_greedy", "noaux_tc"] = "greedy"
-    routed_scaling_factor: float = 1.0
+
+    @property
+    def num_kv_heads(self) -> int:
+        return self.num_attention_heads
 
     @property
     def head_size(self) -> int:
         return self.qk_rope_head_dim
-
-    @property
-    def routing(self) -> ops.Routing:
-        groups = (1, 1) if self.topk_method == "greedy" else (self.n_group or 1, self.topk_group or 1)
-        return ops.Routing(self.num_experts_per_tok, "softmax", False, self.routed_scaling_factor, *groups)
 
     @property
     def attention_scale(self) -> float:
@@ -50,22 +40,66 @@ class DeepseekV2Config(DecoderConfig):
         return float(gain**2 * (self.qk_nope_head_dim + self.qk_rope_head_dim) ** -0.5)
 
 
-class DeepseekV3Config(DeepseekV2Config):
+class DeepseekV2Config(DeepseekConfig):
+    aliases: ClassVar[dict[str, str]] = {"num_experts": "n_routed_experts"}
+    rope_interleave: ClassVar[bool] = True
+
+    vocab_size: PositiveInt = 102400
+    hidden_size: PositiveInt = 4096
+    intermediate_size: PositiveInt = 11008
+    num_hidden_layers: PositiveInt = 32
+    num_attention_heads: PositiveInt = 32
+    mlp_bias: bool = False
+    first_k_dense_replace: NonNegativeInt = 0
+    moe_intermediate_size: PositiveInt = 1407
+    n_routed_experts: PositiveInt = 64
+    n_shared_experts: NonNegativeInt | None = 2
+    num_experts_per_tok: PositiveInt  # transformers has no default either
+    n_group: PositiveInt | None = None
+    topk_group: PositiveInt | None = None
+    topk_method: Literal["greedy", "group_limited_greedy"] = "greedy"
+    routed_scaling_factor: float = 1.0
+
+    @property
+    def routing(self) -> ops.Routing:
+        groups = (1, 1) if self.topk_method == "greedy" else (self.n_group or 1, self.topk_group or 1)
+        return ops.Routing(self.num_experts_per_tok, "softmax", False, self.routed_scaling_factor, *groups)
+
+
+class DeepseekV3Config(DeepseekConfig):
+    aliases: ClassVar[dict[str, str]] = {"num_local_experts": "n_routed_experts"}
+    mlp_bias: ClassVar[bool] = False
+
+    vocab_size: PositiveInt = 129280
+    hidden_size: PositiveInt = 7168
+    intermediate_size: PositiveInt = 18432
+    num_hidden_layers: PositiveInt = 61
+    num_attention_heads: PositiveInt = 128
+    num_key_value_heads: PositiveInt | None = 128
     max_position_embeddings: PositiveInt = 4096
+    rope_interleave: bool | None = True
     first_k_dense_replace: NonNegativeInt = 3
+    moe_intermediate_size: PositiveInt = 2048
+    n_routed_experts: PositiveInt = 256
     n_shared_experts: NonNegativeInt | None = 1
+    num_experts_per_tok: PositiveInt = 8
+    n_group: PositiveInt | None = 8
+    topk_group: PositiveInt | None = 4
     routed_scaling_factor: float = 2.5
-    norm_topk_prob: bool = True
+    norm_topk_prob: bool | None = True
 
     @property
     def routing(self) -> ops.Routing:
         groups = (self.n_group or 1, self.topk_group or 1)
         return ops.Routing(
-            self.num_experts_per_tok, "sigmoid", self.norm_topk_prob, self.routed_scaling_factor, *groups, 2
+            self.num_experts_per_tok, "sigmoid", bool(self.norm_topk_prob), self.routed_scaling_factor, *groups, 2
         )
 
 
-def attention(x: Value, scope: Scope, config: DeepseekV2Config, index: int) -> Value:
+Config = DeepseekV2Config | DeepseekV3Config
+
+
+def attention(x: Value, scope: Scope, config: Config, index: int) -> Value:
     """Attention runs on the latents: the keys' expansion moves onto the queries, and the values' after the mixing."""
     share, _ = scope.share_heads(config.num_attention_heads, config.num_attention_heads, config.v_head_dim, x.width)
     heads, rank, bias = len(share), config.kv_lora_rank, config.attention_bias
@@ -85,7 +119,7 @@ def attention(x: Value, scope: Scope, config: DeepseekV2Config, index: int) -> V
     query_latent = ops.head_linear(query_plain, HeadWeight(expansion, heads, 0, plain_size, transposed=True))
     table = RopeTable(config.rope_parameters, rope_size, scope.step.max_context)
     query_rope, key_rope = ops.rotary_embedding(
-        query_rope, key_rope, scope.step.positions, table, rope_size, config.rope_interleave
+        query_rope, key_rope, scope.step.positions, table, rope_size, bool(config.rope_interleave)
     )
     query, key = ops.concat(query_latent, query_rope, heads), ops.concat(latent, key_rope)
 
@@ -96,7 +130,7 @@ def attention(x: Value, scope: Scope, config: DeepseekV2Config, index: int) -> V
     return scope.addend(mixed, share * config.v_head_dim, "o_proj", x.width, bias)
 
 
-def mlp(x: Value, scope: Scope, config: DeepseekV2Config, index: int) -> Value:
+def mlp(x: Value, scope: Scope, config: Config, index: int) -> Value:
     if index < config.first_k_dense_replace:
         return gated_mlp(x, scope, config.intermediate_size, config.mlp_bias)
     count, width, routing = config.n_routed_experts, config.moe_intermediate_size, config.routing
@@ -110,5 +144,5 @@ def mlp(x: Value, scope: Scope, config: DeepseekV2Config, index: int) -> Value:
     )
 
 
-def forward(scope: Scope, config: DeepseekV2Config) -> Value:
+def forward(scope: Scope, config: Config) -> Value:
     return decoder(scope, config, attention, mlp)

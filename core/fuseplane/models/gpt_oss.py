@@ -1,6 +1,6 @@
 """GPT-OSS: attention sinks, a sliding window on every other layer, and experts with a clamped gate."""
 
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from pydantic import PositiveFloat, PositiveInt
 
@@ -15,15 +15,28 @@ STACKING = Stacking(inputs_first=True, interleaved=True)
 
 class GptOssConfig(WindowedConfig):
     default_rope_theta: ClassVar[float] = 150000.0
+    default_rope_scaling: ClassVar[dict[str, Any]] = {
+        "rope_type": "yarn",
+        "factor": 32.0,
+        "truncate": False,
+        "original_max_position_embeddings": 4096,
+    }
     norm_rounds_first: ClassVar[bool] = False
+    aliases: ClassVar[dict[str, str]] = {"num_experts": "num_local_experts"}
 
+    vocab_size: PositiveInt = 201088
+    hidden_size: PositiveInt = 2880
+    intermediate_size: PositiveInt = 2880
+    num_hidden_layers: PositiveInt = 36
+    num_attention_heads: PositiveInt = 64
+    num_key_value_heads: PositiveInt | None = 8
     head_dim: PositiveInt | None = 64
     max_position_embeddings: PositiveInt = 131072
     rms_norm_eps: PositiveFloat = 1e-5
     sliding_window: PositiveInt | None = 128
     attention_bias: bool = True
-    num_local_experts: PositiveInt
-    num_experts_per_tok: PositiveInt
+    num_local_experts: PositiveInt = 128
+    num_experts_per_tok: PositiveInt = 4
     swiglu_alpha: float = 1.702
     swiglu_limit: PositiveFloat = 7.0
 

@@ -8,6 +8,12 @@ from fuseplane.models.scope import Scope
 
 
 class Qwen2Config(WindowedConfig):
+    vocab_size: PositiveInt = 151936
+    hidden_size: PositiveInt = 4096
+    intermediate_size: PositiveInt = 22016
+    num_hidden_layers: PositiveInt = 32
+    num_attention_heads: PositiveInt = 32
+    num_key_value_heads: PositiveInt | None = 32
     max_position_embeddings: PositiveInt = 32768
     use_sliding_window: bool = False
     max_window_layers: NonNegativeInt = 28

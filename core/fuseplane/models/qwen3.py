@@ -1,6 +1,8 @@
 """Qwen3, which normalises each head of Q and K, and Qwen3-MoE, which also has routed experts."""
 
-from pydantic import AliasChoices, Field, NonNegativeInt, PositiveInt
+from typing import ClassVar
+
+from pydantic import NonNegativeInt, PositiveInt
 
 from fuseplane import ops
 from fuseplane.compiler.graph import Value
@@ -15,16 +17,23 @@ class Qwen3Config(qwen2.Qwen2Config):
 
 
 class Qwen3MoeConfig(Qwen3Config):
+    aliases: ClassVar[dict[str, str]] = {"num_local_experts": "num_experts"}
+
+    hidden_size: PositiveInt = 2048
+    intermediate_size: PositiveInt = 6144
+    num_hidden_layers: PositiveInt = 24
+    num_key_value_heads: PositiveInt | None = 4
     head_dim: PositiveInt | None = None
-    num_experts: NonNegativeInt = Field(validation_alias=AliasChoices("num_experts", "num_local_experts"))
-    num_experts_per_tok: PositiveInt
-    moe_intermediate_size: PositiveInt
+    num_experts: NonNegativeInt = 128
+    num_experts_per_tok: PositiveInt = 8
+    moe_intermediate_size: PositiveInt = 768
     norm_topk_prob: bool = False
     decoder_sparse_step: PositiveInt = 1
     mlp_only_layers: tuple[int, ...] | None = None
 
-    def slides_by_default(self, index: int) -> bool:
-        return True
+    def window(self, index: int) -> int | None:
+        """Every layer slides or none does, whatever `layer_types` says."""
+        return self.sliding_window if self.use_sliding_window else None
 
     def has_experts(self, index: int) -> bool:
         is_dense = index in (self.mlp_only_layers or ()) or (index + 1) % self.decoder_sparse_step

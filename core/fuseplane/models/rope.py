@@ -10,13 +10,20 @@ from pydantic import BaseModel, ConfigDict, PositiveFloat, PositiveInt, model_va
 
 from fuseplane.backend import Constant
 
-_REQUIRED = {"linear": ("factor",), "llama3": ("factor", "low_freq_factor", "high_freq_factor"), "yarn": ("factor",)}
+_REQUIRED = {
+    "linear": ("factor",),
+    "llama3": ("factor", "low_freq_factor", "high_freq_factor"),
+    "longrope": ("short_factor",),
+    "yarn": ("factor",),
+}
 
 
 class RopeParameters(BaseModel):
+    """Past its original context, `dynamic` or `longrope` changes a whole sequence's angles. The context ends there."""
+
     model_config = ConfigDict(extra="ignore", frozen=True, allow_inf_nan=False, defer_build=True)
 
-    rope_type: Literal["default", "linear", "llama3", "yarn"] = "default"
+    rope_type: Literal["default", "dynamic", "linear", "llama3", "longrope", "yarn"] = "default"
     rope_theta: PositiveFloat
     original_max_position_embeddings: PositiveInt
     factor: PositiveFloat = 1.0
@@ -28,6 +35,8 @@ class RopeParameters(BaseModel):
     attention_factor: float | None = None
     mscale: float | None = None
     mscale_all_dim: float | None = None
+    short_factor: tuple[PositiveFloat, ...] = ()
+    partial_rotary_factor: Literal[1] = 1
 
     @model_validator(mode="after")
     def _complete(self) -> "RopeParameters":
@@ -40,20 +49,35 @@ class RopeParameters(BaseModel):
         return 1.0 + 0.1 * weight * math.log(self.factor) if self.factor > 1 else 1.0
 
 
-def gather_rope_parameters(config: Mapping[str, Any], default_theta: float, default_length: int) -> dict[str, Any]:
-    """RoPE's settings from wherever the config keeps them."""
-    found = {
-        "rope_theta": config.get("rope_theta") or default_theta,
-        "original_max_position_embeddings": config.get("max_position_embeddings", default_length),
-    }
+def gather_rope_parameters(
+    config: Mapping[str, Any], default_theta: float, default_scaling: Mapping[str, Any], default_length: int
+) -> dict[str, Any]:
+    """RoPE's settings from wherever the config keeps them, with transformers' order of precedence."""
     for key in ("rope_parameters", "rope_scaling"):
-        nested = config.get(key) or {}
-        if not isinstance(nested, Mapping):
+        if not isinstance(config.get(key) or {}, Mapping):
             raise ValueError(f"{key} is not an object; correct it")
-        if "type" in nested:
-            found["rope_type"] = nested["type"]
-        found |= {name: value for name, value in nested.items() if value is not None}
-    return found
+    parameters, length = config.get("rope_parameters"), config.get("max_position_embeddings", default_length)
+    nested = config.get("rope_scaling") or (default_scaling if parameters is None else parameters)
+    found = {
+        "rope_type": nested.get("type", "default"),
+        "rope_theta": config.get("rope_theta") or default_theta,
+        "partial_rotary_factor": config.get("partial_rotary_factor") or 1,
+        "original_max_position_embeddings": length,
+    } | {name: value for name, value in nested.items() if value is not None}
+    if (theta := (parameters or {}).get("rope_theta")) and theta != found["rope_theta"]:
+        raise ValueError(
+            f"rope_scaling replaces rope_parameters, whose rope_theta={theta} would be lost; "
+            "move the scaling into rope_parameters"
+        )
+    if any(isinstance(value, Mapping) for value in nested.values()):
+        raise ValueError("the RoPE settings are given by type of layer, which this model does not read; give one set")
+    if found["rope_type"] == "default":  # transformers' plain RoPE turns whole heads, whatever this says
+        del found["partial_rotary_factor"]
+    original = config.get("original_max_position_embeddings") or found["original_max_position_embeddings"]
+    is_implied = found["rope_type"] == "longrope" or (found["rope_type"] == "yarn" and "factor" in nested)
+    if is_implied and isinstance(length, int) and isinstance(original, int) and original:
+        found.setdefault("factor", length / original)
+    return found | {"original_max_position_embeddings": original}
 
 
 @dataclass(frozen=True)
@@ -76,8 +100,10 @@ class RopeTable(Constant):
         rope = self.parameters
         plain = 1.0 / rope.rope_theta ** (torch.arange(0, self.size, 2).float() / self.size)
         match rope.rope_type:
-            case "default":
+            case "default" | "dynamic":
                 return plain
+            case "longrope":
+                return plain / torch.tensor(rope.short_factor)
             case "linear":
                 return plain / rope.factor
             case "llama3":
@@ -100,10 +126,12 @@ class RopeTable(Constant):
 
     def _amplitude(self) -> float:
         rope = self.parameters
-        if rope.rope_type != "yarn":
+        if rope.rope_type not in ("yarn", "longrope"):
             return 1.0
         if rope.attention_factor is not None:
             return rope.attention_factor
+        if rope.rope_type == "longrope":
+            return math.sqrt(1 + math.log(max(rope.factor, 1), rope.original_max_position_embeddings))
         if rope.mscale and rope.mscale_all_dim:
             return rope.yarn_gain(rope.mscale) / rope.yarn_gain(rope.mscale_all_dim)
         return rope.yarn_gain()

@@ -72,7 +72,7 @@ class Scope:
     def weight(
         self, name: str, width: int | Share, in_features: int, role: Role = "linear", bias: bool = False
     ) -> LinearWeight:
-        return self._merged({name: width}, in_features, role, bias)
+        return self.merged({name: width}, in_features, role, bias)
 
     def share(self, width: int, consumer: Projection | None = None) -> Share:
         """A width, divided where the quantisation groups of the projection that reads it allow."""
@@ -92,12 +92,12 @@ class Scope:
         parts = [self.weight(name, width, x.width, bias=bias) for name, width in widths.items()]
         scheme = parts[0].scheme
         if len(parts) > 1 and all(part.scheme == scheme for part in parts) and not (scheme and scheme.act_order):
-            parts = [self._merged(widths, x.width, "linear", bias)]
+            parts = [self.merged(widths, x.width, "linear", bias)]
         return cast(Value, reduce(ops.concat, [ops.linear(x, part) for part in parts]))
 
     def addend(self, x: Value, inputs: Share, name: str, width: int, bias: bool = False) -> Value:
         """This rank's term of a projection whose inputs are divided."""
-        weight = self._merged({name: width}, inputs, "linear", bias)
+        weight = self.merged({name: width}, inputs, "linear", bias)
         if not (self.step.group and weight.scheme and weight.scheme.act_order):
             return cast(Value, ops.linear(x, weight))
         # Act-order scatters each group over every rank's inputs, so the ranks divide the outputs instead.
@@ -127,8 +127,8 @@ class Scope:
         """This rank's addend. `choice` is the result of `ops.route`."""
         each = self / "experts" / "{}"
         inner = self.share(width, Projection(f"{self.prefix}experts.0.down_proj", x.width, width, "expert"))
-        gate_up = each._merged({"gate_proj": inner, "up_proj": inner}, x.width, "expert", bias, num_experts)
-        down = each._merged({"down_proj": x.width}, inner, "expert", bias, num_experts)
+        gate_up = each.merged({"gate_proj": inner, "up_proj": inner}, x.width, "expert", bias, num_experts)
+        down = each.merged({"down_proj": x.width}, inner, "expert", bias, num_experts)
         return cast(Value, ops.experts(x, *choice, gate_up, down, gate))
 
     def rms_norm(self, x: Value, name: str, eps: float, size: int | None = None, round_first: bool = True) -> Value:
@@ -170,7 +170,7 @@ class Scope:
         written = ops.write_kv(key, value, self.step.cache, layer)
         return cast(Value, ops.attention(query, written, self.step.cache, layer, sinks))
 
-    def _merged(
+    def merged(
         self, widths: Mapping[str, int | Share], inputs: int | Share, role: Role, bias: bool, num_experts: int = 0
     ) -> LinearWeight:
         names = tuple(self.prefix + name for name in widths)

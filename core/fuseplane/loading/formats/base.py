@@ -47,6 +47,9 @@ def _group_size(size: int, field: ValidationInfo) -> int:
 Unsupported = Annotated[None, BeforeValidator(_unused)]  # a feature that changes the weights' meaning
 GroupSize = Annotated[int, AfterValidator(_group_size)]  # -1 is a whole row
 AnyCase = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
+CacheSchemeByName = BeforeValidator(
+    lambda value: {"num_bits": 8, "type": "float"} if isinstance(value, str) and value.lower() == "fp8" else value
+)
 
 
 def fitted(scheme: WeightScheme, projection: Projection, multiple: int = 1) -> WeightScheme:

@@ -7,7 +7,7 @@ from pydantic import BeforeValidator, Field, PositiveInt
 from fuseplane.backend import QuantScheme, WeightScheme
 from fuseplane.backend.quantization import NVFP4_ACTIVATIONS
 from fuseplane.errors import CheckpointError
-from fuseplane.loading.formats.base import MIN_GROUP_SIZE, AnyCase, FormatConfig, Unsupported
+from fuseplane.loading.formats.base import MIN_GROUP_SIZE, AnyCase, CacheSchemeByName, FormatConfig, Unsupported
 
 # The storage formats that can hold each element. One that has "pack" in its name stores `weight_packed`.
 _STORAGE = {
@@ -142,7 +142,7 @@ class CompressedTensorsConfig(FormatConfig):
     config_groups: dict[str, Group] = Field(default_factory=dict)
     format: str = "dense"
     ignore: tuple[str, ...] = ()
-    kv_cache_scheme: CacheScheme | None = None
+    kv_cache_scheme: Annotated[CacheScheme | None, CacheSchemeByName] = None
     sparsity_config: Sparsity | None = None
     moe_sparsity_config: Unsupported = None
     transform_config: Unsupported = None

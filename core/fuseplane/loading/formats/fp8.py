@@ -14,7 +14,7 @@ from fuseplane.loading.formats.names import transformers_list
 
 class Fp8Config(FormatConfig):
     activation_scheme: Annotated[Literal["dynamic", "static"], AnyCase] = "dynamic"
-    fmt: Literal["e4m3"] = "e4m3"
+    fmt: Annotated[Literal["e4m3", "e4m3fn", "float8_e4m3fn", "fp8_e4m3"], AnyCase] = "e4m3"
     scale_fmt: Literal["float", "ue8m0"] = "float"
     expert_dtype: Literal["fp8"] = "fp8"
     weight_block_size: tuple[PositiveInt, Annotated[int, Field(ge=MIN_GROUP_SIZE)]] | None = None

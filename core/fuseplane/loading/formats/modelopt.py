@@ -3,7 +3,7 @@
 import fnmatch
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import Field, PositiveInt
 
@@ -11,7 +11,14 @@ from fuseplane.backend import LinearTensors, Projection, QuantScheme, TensorStor
 from fuseplane.backend.quantization import NVFP4_ACTIVATIONS
 from fuseplane.errors import CheckpointError
 from fuseplane.loading.formats import tensors
-from fuseplane.loading.formats.base import ConfiguredFormat, FormatConfig, Unsupported, fitted
+from fuseplane.loading.formats.base import (
+    AnyCase,
+    CacheSchemeByName,
+    ConfiguredFormat,
+    FormatConfig,
+    Unsupported,
+    fitted,
+)
 from fuseplane.loading.formats.names import ModuleTree, is_plain, unmerged
 
 _NVFP4 = WeightScheme("nvfp4", 16, scale_dtype="bfloat16")
@@ -50,8 +57,8 @@ class ModelOptConfig(Algorithm):
     exclude_modules: tuple[str, ...] = ()
     ignore: tuple[str, ...] = ()
     quantized_layers: dict[str, Algorithm] = Field(default_factory=dict)
-    kv_cache_quant_algo: Literal["FP8"] | None = None
-    kv_cache_scheme: CacheScheme | None = None
+    kv_cache_quant_algo: Annotated[Literal["fp8"] | None, AnyCase] = None
+    kv_cache_scheme: Annotated[CacheScheme | None, CacheSchemeByName] = None
 
 
 class ModelOptFormat(ConfiguredFormat):

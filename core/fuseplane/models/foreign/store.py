@@ -11,27 +11,32 @@ from transformers.utils import logging
 from fuseplane.backend import TensorStore
 from fuseplane.errors import CheckpointError, brief
 from fuseplane.loading.files import ModelFiles
+from fuseplane.loading.progress import logging_progress
 from fuseplane.models.foreign import ForeignConfig
 
 _TYPES = {torch.bfloat16: "BF16", torch.float16: "F16", torch.float32: "F32", torch.float64: "F64"}
 
 
 class ModuleStore(TensorStore):
-    def __init__(self, files: ModelFiles, config: ForeignConfig, dtype: torch.dtype) -> None:
+    def __init__(self, files: ModelFiles, checkpoint: TensorStore, config: ForeignConfig, dtype: torch.dtype) -> None:
         self.name = files.name
         options: dict[str, Any] = {"output_loading_info": True, "ignore_mismatched_sizes": True, **files.hub_arguments}
         try:
-            with _quiet():
+            with _quiet(), logging_progress(lambda: "transformers is reading the checkpoint"):
                 module, report = config.model_class.from_pretrained(
                     files.name, config=config.original, dtype=dtype, **options
                 )
         except Exception as error:
-            raise CheckpointError(f"transformers cannot load {self.name} ({brief(error)}); download it again") from None
+            raise CheckpointError(
+                f"transformers cannot load {self.name} ({brief(error)}); check that config.json matches the weights"
+            ) from None
         for name, stored, wanted in sorted(report["mismatched_keys"]):
             raise CheckpointError(
                 f"{name} in {self.name} has shape {list(stored)}, not {list(wanted)}; "
                 "check that config.json matches the weights"
             )
+        self.unexpected: set[str] = set(report["unexpected_keys"])
+        self._checkpoint = checkpoint
         # transformers makes up what is missing. Leaving that out turns it into an error.
         self._tensors = {name: one for name, one in module.state_dict().items() if name not in report["missing_keys"]}
         for name, child in module.named_modules():
@@ -39,10 +44,14 @@ class ModuleStore(TensorStore):
                 self._tensors[f"{name}.weight"] = self._tensors[f"{name}.weight"].T
 
     def describe(self, name: str) -> tuple[tuple[int, ...], str] | None:
+        if name in self.unexpected:
+            return self._checkpoint.describe(name)
         tensor = self._tensors.get(name)
         return None if tensor is None else (tuple(tensor.shape), _TYPES.get(tensor.dtype, str(tensor.dtype)))
 
     def read(self, name: str) -> torch.Tensor:
+        if name in self.unexpected:
+            return self._checkpoint.read(name)
         # A copy, since a view would keep the whole file mapped.
         copied: torch.Tensor = self._tensors[name].clone(memory_format=torch.contiguous_format)
         return copied

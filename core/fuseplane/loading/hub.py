@@ -1,0 +1,168 @@
+"""A model's files on the Hugging Face hub. Only `huggingface_hub` reads and writes its cache."""
+
+import logging
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import cached_property
+from http import HTTPStatus
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub as hub
+from huggingface_hub import constants, errors
+from huggingface_hub.utils import httpx
+
+from fuseplane.errors import CheckpointError, brief
+from fuseplane.loading.files import Folder, ModelFiles
+
+logger = logging.getLogger("fuseplane")
+_COMMIT = re.compile("[0-9a-f]{40}")
+_FIRST_FILES = ("config.json", "tokenizer_config.json", "tokenizer.json")  # of a model, or of a tokenizer alone
+_CACHED_TIMEOUT_SECONDS = 5  # a network that drops packets must not hold up a model that is already here
+
+
+class HubRepository(ModelFiles):
+    """Asks the hub once where a branch or a tag is, and then takes every file from that commit."""
+
+    def __init__(self, name: str, revision: str | None, download_dir: str | None) -> None:
+        super().__init__(name)
+        self.revision = revision
+        self._cache_dir = str(Path(download_dir).expanduser()) if download_dir else None
+        self._has_asked = self._is_offline = False
+        self._absent: set[str] = set()
+
+    @property
+    def hub_arguments(self) -> dict[str, Any]:
+        return {"revision": self.revision, "cache_dir": self._cache_dir, "local_files_only": self._is_offline}
+
+    def names(self) -> list[str]:
+        if (names := self._cached_listing or self._remote_listing) is not None:
+            return names
+        found = next(iter(self._versions), None)
+        return [] if found is None else Folder(str(found.parent)).names()
+
+    def _locate(self, filename: str) -> Path | None:
+        if filename in self._absent:
+            return None
+        with self._explained(filename):
+            found = self._fetch(filename)
+        if found is None:
+            self._absent.add(filename)
+            return None
+        self.revision = _commit_of(found, filename)
+        return Path(found)
+
+    def _fetch(self, filename: str) -> str | None:
+        known = hub.try_to_load_from_cache(self.name, filename, self._cache_dir, self.revision)
+        cached = known if isinstance(known, str) else None  # else None, or a mark that the commit has no such file
+        if not _COMMIT.fullmatch(self.revision or "") and self._may_have_moved(filename, cached):
+            return self._download(filename)
+        if known is not None or (self._cached_listing and filename not in self._cached_listing):
+            return cached
+        if not self._has_asked:
+            self._may_have_moved(filename, None)
+        if not self._is_offline:
+            return self._download(filename)
+        if self._cached_listing or not self._is_in_cache:
+            raise ConnectionError("it is not in the cache, and the hub is out of reach")
+        return None  # nothing here says that the model has such a file
+
+    def _may_have_moved(self, filename: str, cached: str | None) -> bool:
+        """Also finds out whether the hub can be reached. A download would retry for half a minute to learn that."""
+        if self._is_offline:
+            return False
+        self._has_asked = True
+        timeout = min(constants.HF_HUB_ETAG_TIMEOUT, _CACHED_TIMEOUT_SECONDS) if cached else None
+        url = hub.hf_hub_url(self.name, filename, revision=self.revision)
+        try:
+            latest = hub.get_hf_file_metadata(url, timeout=timeout or constants.HF_HUB_ETAG_TIMEOUT).commit_hash
+        except errors.OfflineModeIsEnabled:
+            self._is_offline = True
+        except (errors.RemoteEntryNotFoundError, errors.RevisionNotFoundError):
+            return True
+        except (httpx.TransportError, errors.HfHubHTTPError) as error:
+            self._is_offline = isinstance(error, httpx.TransportError)
+            if not cached and not self._is_offline:
+                return True
+            if not self._is_in_cache:
+                raise
+            logger.warning(
+                "%s is read from the cache, because the hub could not be asked (%s)", self.name, _cause(error)
+            )
+        else:
+            return cached is None or latest != _commit_of(cached, filename)
+        return False
+
+    def _download(self, filename: str) -> str | None:
+        # A mirror's bare 404 may mean that there is no such file, or be a passing fault. The listing tells which.
+        for _ in range(2):
+            try:
+                return hub.hf_hub_download(self.name, filename, revision=self.revision, cache_dir=self._cache_dir)
+            except errors.RemoteEntryNotFoundError:
+                return None
+            except errors.LocalEntryNotFoundError as error:
+                if _status(error.__cause__) != HTTPStatus.NOT_FOUND:
+                    raise
+                if self._remote_listing and filename not in self._remote_listing:
+                    return None
+        if self._remote_listing:
+            raise ConnectionError("the hub lists it, and answers 404 for it")
+        return None
+
+    @property
+    def _is_in_cache(self) -> bool:
+        cached = (hub.try_to_load_from_cache(self.name, name, self._cache_dir, self.revision) for name in _FIRST_FILES)
+        return any(isinstance(path, str) for path in cached)
+
+    @cached_property
+    def _cached_listing(self) -> list[str] | None:
+        """`hf download` and transformers leave one."""
+        with suppress(errors.CachedRepoTreeNotFoundError):
+            entries = hub.get_cached_repo_tree(self.name, revision=self.revision, cache_dir=self._cache_dir)
+            return [entry.path for entry in entries]
+        return None
+
+    @cached_property
+    def _remote_listing(self) -> list[str] | None:
+        """Some mirrors serve only files."""
+        with suppress(httpx.HTTPError, OSError, ValueError):
+            return None if self._is_offline else hub.list_repo_files(self.name, revision=self.revision)
+        return None
+
+    @contextmanager
+    def _explained(self, filename: str) -> Iterator[None]:
+        try:
+            yield
+            return
+        except errors.HFValidationError as error:
+            problem = f"is no folder and no valid hub name ({brief(error)}); check it"
+        except errors.GatedRepoError:
+            problem = "is gated; accept its terms on the hub, then run `hf auth login`"
+        except errors.RevisionNotFoundError:
+            problem = f"has no revision {self.revision}; check the revision"
+        except errors.RepositoryNotFoundError:
+            problem = "is neither a folder nor a model on the hub; check the name, or run `hf auth login` if private"
+        except Exception as error:
+            cause = error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) and error.__cause__ else error
+            if (status := _status(cause)) in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN):
+                remedy = "check that the token from `hf auth login` or HF_TOKEN may read it"
+            elif status:
+                remedy = "try again later"
+            else:
+                remedy = "unset HF_HUB_OFFLINE" if constants.HF_HUB_OFFLINE else "check the name and the network"
+            problem = f"is no folder, and its {filename} did not download ({_cause(cause)}); {remedy}"
+        raise CheckpointError(f"{self.name} {problem}")
+
+
+def _commit_of(path: str, filename: str) -> str:
+    """A snapshot's folder is named after its commit."""
+    return Path(path).parents[filename.count("/")].name
+
+
+def _status(error: BaseException | None) -> int | None:
+    return error.response.status_code if isinstance(error, errors.HfHubHTTPError) else None
+
+
+def _cause(error: BaseException) -> str:
+    return f"the hub's status was {status}" if (status := _status(error)) else brief(error)
