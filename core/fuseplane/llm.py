@@ -13,6 +13,7 @@ from fuseplane.config import EngineSettings
 from fuseplane.config.engine import without_nones
 from fuseplane.engine.beam_search import BeamSearch
 from fuseplane.engine.engine import Engine
+from fuseplane.engine.forking import note_thread_pool, require_owner
 from fuseplane.engine.request import Request
 from fuseplane.engine.stats import EngineStats
 from fuseplane.errors import FuseplaneError, RequestError
@@ -35,9 +36,11 @@ class LLM:
         self._engine: Engine | None = Engine(EngineSettings(model=model, **without_nones(settings)))
         self._lock = threading.Lock()
         self._was_interrupted = False
+        self._pid = os.getpid()
 
     @property
     def engine(self) -> Engine:
+        require_owner(self._pid)
         if self._engine is None:
             raise FuseplaneError("this LLM is closed; make a new one")
         return self._engine
@@ -110,6 +113,8 @@ class LLM:
 
     def close(self) -> None:
         """Give back the weights and the cache now, without waiting for the object to be collected."""
+        if os.getpid() != self._pid:  # the lock, the device and the workers are the parent's
+            return
         with self._lock:
             engine, self._engine = self._engine, None
             if engine is not None:
@@ -146,6 +151,7 @@ class LLM:
 
         This is no context manager, because one that is interrupted as it is entered or left would keep the lock.
         """
+        require_owner(self._pid)  # in a forked child, the lock may be held for ever
         with self._lock:
             engine = self.engine
             if self._was_interrupted:
@@ -156,6 +162,8 @@ class LLM:
             except BaseException:
                 engine.reset()
                 raise
+            finally:
+                note_thread_pool()
             self._was_interrupted = False
 
 

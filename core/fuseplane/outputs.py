@@ -71,6 +71,7 @@ class BeamSearchSequence:
     cum_logprob: float = 0.0
     text: str | None = None
     finish_reason: FinishReason | None = None
+    stop_reason: str | None = None  # an error's cause
 
 
 @dataclass

@@ -29,6 +29,7 @@ class EngineSettings(Settings):
     )
     load_format: Literal["auto", "safetensors", "dummy"] = Field("auto", description="dummy makes random weights")
     max_model_len: int | None = Field(None, ge=2, description="most tokens in a sequence; by default the model's limit")
+    fit_max_model_len: bool = Field(False, exclude=True, description="max_model_len was auto: the cache may lower it")
     hf_overrides: dict[str, Any] = Field({}, description="values that replace those in the model's config.json")
     generation_config: Literal["auto", "vllm"] = Field(
         "auto", description="auto takes sampling defaults from generation_config.json; vllm takes none"

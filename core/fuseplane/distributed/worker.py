@@ -1,6 +1,7 @@
 """A rank's process. It answers the engine's calls in order, and exits when the engine's end of the line closes."""
 
 import os
+import signal
 import socket
 import sys
 import threading
@@ -19,6 +20,7 @@ from fuseplane.backend import Communicator, Placement
 from fuseplane.compiler.lower import LoweringReport
 from fuseplane.config import EngineSettings
 from fuseplane.distributed.group import TorchGroup
+from fuseplane.distributed.launch import STOP_SIGNALS
 from fuseplane.engine.memory import MemoryPlan
 from fuseplane.engine.pending import Tokens
 from fuseplane.engine.rank import Rank
@@ -131,5 +133,22 @@ def serve(connection: Connection) -> NoReturn:
         send(*reply)
 
 
+def _outlast_stop_signals() -> None:
+    """So that a server can drain. A handler, unlike SIG_IGN, does not pass to the compilers that a worker starts."""
+    for number in STOP_SIGNALS:
+        signal.signal(number, lambda *_: None)
+        signal.siginterrupt(number, False)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+
+
+def _exit_with(parent: int) -> NoReturn:
+    """The engine's end of the line stays open after its death if a child that it has forked lives on."""
+    while os.getppid() == parent:
+        time.sleep(BEAT_SECONDS)
+    os._exit(1)
+
+
 if __name__ == "__main__":
+    _outlast_stop_signals()
+    threading.Thread(target=_exit_with, args=(int(sys.argv[2]),), daemon=True).start()
     serve(Connection(int(sys.argv[1])))

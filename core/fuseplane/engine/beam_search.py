@@ -39,6 +39,7 @@ class BeamSearch:
         ]
         self._requests: list[Request] = []
         self._ended: list[BeamSearchSequence] = []
+        self._error: str | None = None
 
     @property
     def is_done(self) -> bool:
@@ -59,6 +60,11 @@ class BeamSearch:
         self._release(parents)
 
     def advance(self) -> None:
+        if error := next(filter(None, (request.completions[0].error for request in self._requests)), None):
+            # Without one beam's scores the best beams are unknown, so the whole search fails.
+            self._error, self._steps_left, self._ended = str(error), 0, []
+            self._release(self._requests)
+            return
         candidates = []
         for (beam, _), request in zip(self._beams, self._requests, strict=True):
             scores, suppressed = request.completions[0].logprobs[0], self._suppressed(beam)
@@ -81,7 +87,7 @@ class BeamSearch:
         for beam in self._ended:
             beam.finish_reason = "stop"
         for beam, _ in self._beams:
-            beam.finish_reason = "length"
+            beam.finish_reason, beam.stop_reason = "error" if self._error else "length", self._error
         beams = sorted([*self._ended, *(beam for beam, _ in self._beams)], key=self._score, reverse=True)
         best = beams[: self._params.beam_width]
         if tokenizer := self._engine.tokenizer:

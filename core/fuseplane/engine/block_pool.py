@@ -61,5 +61,17 @@ class BlockPool:
             self._blocks_by_key[key] = block
             self._keys[block] = key
 
+    def unpublish(self, key: bytes) -> None:
+        """Let the block with this key, if there is one, be found no longer. Its holders keep it."""
+        if (block := self._blocks_by_key.pop(key, None)) is not None:
+            del self._keys[block]
+            if block in self._cached:
+                del self._cached[block]
+                self._empty.append(block)
+
+    def is_writable(self, block: int) -> bool:
+        """Whether its one holder may change it."""
+        return self.references[block] == 1 and block not in self._keys
+
     def find(self, key: bytes) -> int | None:
         return self._blocks_by_key.get(key)

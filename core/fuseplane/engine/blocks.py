@@ -31,7 +31,7 @@ class BlockManager:
     def cached_prefix(self, sequence: Sequence) -> list[int]:
         """The blocks that a sequence which holds nothing could start from."""
         found: list[int] = []
-        if self.prefix_caching and not sequence.num_computed_tokens:
+        if self.prefix_caching and not sequence.num_computed_tokens and not sequence.is_isolated:
             # A position whose logits are wanted must be computed, and the last one always is.
             is_scoring = sequence.num_scored_tokens < sequence.num_tokens_to_score
             reusable = len(sequence.token_ids) - max(sequence.num_unsure_tokens, 1)
@@ -73,7 +73,7 @@ class BlockManager:
                 pool.release([shared])
                 self._transfers.copies.append((shared, table[-1]))
             table.extend(pool.allocate() for _ in range(self._blocks_for(end) - len(table)))
-        if self.prefix_caching:
+        if self.prefix_caching and not sequence.is_isolated:
             # Each layer writes all of a step's tokens before it reads any. A block can therefore be published as
             # soon as it is scheduled, and requests that arrive together compute their common prefix once.
             sure = min(end, len(sequence.token_ids) - sequence.num_unsure_tokens)
@@ -89,6 +89,12 @@ class BlockManager:
             self.pool.release(sequence.block_table[kept:])
             del sequence.block_table[kept:]
             sequence.num_computed_tokens = num_tokens
+
+    def unpublish(self, sequence: Sequence) -> None:
+        """Take every block of the sequence's tokens out of the prefix cache, whoever computed it."""
+        if self.prefix_caching:
+            for index in range((len(sequence.token_ids) - sequence.num_unsure_tokens) // self.block_size):
+                self.pool.unpublish(sequence.block_key(index, self.block_size))
 
     def evict(self, sequence: Sequence) -> bool:
         """Take a sequence's blocks, by way of the swap space if they fit there. Returns whether they did."""
@@ -121,6 +127,6 @@ class BlockManager:
         return self._blocks_for(end) - len(sequence.block_table) + self._must_copy(sequence)
 
     def _must_copy(self, sequence: Sequence) -> bool:
-        """Whether the next token would land in a block that another sequence also holds."""
+        """Whether the next token would land in a block that another sequence holds, or may find in the prefix cache."""
         table = sequence.block_table
-        return sequence.num_computed_tokens < len(table) * self.block_size and self.pool.references[table[-1]] > 1
+        return sequence.num_computed_tokens < len(table) * self.block_size and not self.pool.is_writable(table[-1])

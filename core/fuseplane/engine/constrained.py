@@ -32,7 +32,7 @@ class ConstrainedSampler(SequenceSampler):
         self.is_complete = False  # the text satisfies the grammar, and nothing can follow it
         self.error: str | None = None
         self._grammar = grammar
-        self._matcher = grammar.matcher.deep_copy()
+        self._matcher = grammar.matcher  # a copy can take megabytes, so one is held only while the output grows
         self._mask = grammar.first_mask
         self._stop_ids = stop_ids
         self._seconds_left = _FIRST_SECONDS
@@ -55,8 +55,14 @@ class ConstrainedSampler(SequenceSampler):
     def observe(self, token: int) -> None:
         ends_output = self._may_stop and token in self._stop_ids
         super().observe(token)
-        if ends_output:
-            return
+        if not ends_output:
+            self._advance(token)
+        if ends_output or self.is_complete or self._num_drawn == self._params.max_tokens:
+            self._matcher = self._grammar.matcher
+
+    def _advance(self, token: int) -> None:
+        if self._num_drawn == 1:
+            self._matcher = self._matcher.deep_copy()
         begin = time.thread_time()
         self._matcher.consume_token(token)
         self._mask = self._matcher.compute_bitmask()

@@ -1,26 +1,30 @@
 """The engine's loop: add requests, then step until they finish. One thread at a time may call it."""
 
 import time
+from itertools import accumulate
+from math import isnan
 from typing import NamedTuple
 
 import torch
 
 from fuseplane.collector import paused_collector
 from fuseplane.config import EngineSettings
+from fuseplane.engine.forking import note_thread_pool, require_usable_thread_pool
 from fuseplane.engine.intake import Intake
 from fuseplane.engine.logprobs import Rows, score
-from fuseplane.engine.pending import PendingTokens, Tokens
+from fuseplane.engine.pending import NO_TOKEN, PendingTokens, Tokens
 from fuseplane.engine.request import Completion, Request
 from fuseplane.engine.scheduler import Scheduler
 from fuseplane.engine.sequence import Sequence
 from fuseplane.engine.startup import start
 from fuseplane.engine.stats import EngineStats, StatsLog
+from fuseplane.errors import NonFiniteLogitsError
 
 
 class _Flight(NamedTuple):
     """A step that has been started."""
 
-    sampled: list[Completion]
+    sampled: list[Completion | None]  # None where the completion has been restarted since
     num_draws: list[int]  # for each of those
     scored: list[tuple[Request, range]]  # prompt positions
     tokens: Tokens
@@ -29,9 +33,11 @@ class _Flight(NamedTuple):
 
 class Engine:
     def __init__(self, settings: EngineSettings) -> None:
+        require_usable_thread_pool()
         # Buffers made in a caller's inference mode could never be written outside it.
         with torch.inference_mode(False), paused_collector():
             started = start(settings)
+        note_thread_pool()
         self.settings = started.settings
         self.model = started.model
         self.tokenizer = started.tokenizer
@@ -54,13 +60,15 @@ class Engine:
 
     def add(self, request: Request, parent: Request | None = None) -> None:
         """Queue a request from `intake`. Its prompt may continue a finished `parent` that keeps its blocks."""
-        self._launch(request, 0, parent.completions[0].sequence if parent else None)
+        self._launch(request, parent.completions[0].sequence if parent else None)
 
     def abort(self, request: Request) -> None:
         """End a request at any stage, and free its blocks. A finished one keeps its outputs."""
         for completion in request.completions:
             if completion.finish_reason is None:
                 completion.finish("abort")
+            elif not request.keeps_blocks:
+                continue
             self._release(completion)
             self.scheduler.remove(completion.sequence)
         if not request.finished:
@@ -76,7 +84,7 @@ class Engine:
             self._speculator.reset()
 
     def step(self) -> list[Request]:
-        """Run one batch. Returns the requests that gained a token."""
+        """Run one batch. Returns the requests that gained a token or an error."""
         begin = time.monotonic()
         flight, self._flight = self._flight or self._start({}), None
         if flight is None:
@@ -123,30 +131,36 @@ class Engine:
         tokens, logits = self.runner.run(batch, [completion.sampler for completion in sampled])
         self.scheduler.complete(batch)
         scored = [(completions[chunk.sequence].request, chunk.scored) for chunk in batch.chunks if chunk.scored]
-        return _Flight(sampled, [chunk.samples for chunk in batch.chunks if chunk.samples], scored, tokens, logits)
+        return _Flight([*sampled], [chunk.samples for chunk in batch.chunks if chunk.samples], scored, tokens, logits)
 
     def _may_run_ahead(self, flight: _Flight) -> bool:
         """The next step overwrites this one's logits, and is prepared without knowing its tokens."""
         settings = self.settings
         if not settings.async_scheduling or settings.scheduler_delay_factor or self._speculator or flight.scored:
             return False
-        return not any(one.sampler.is_stateful or one.request.params.logprobs is not None for one in flight.sampled)
+        live = (one for one in flight.sampled if one and one.finish_reason is None)
+        return not any(one.sampler.is_stateful or one.request.params.logprobs is not None for one in live)
 
     def _hold_places(self, flight: _Flight) -> dict[Sequence, int]:
         """Give each sequence that may go on a place for its token, which the device fills in."""
         rows = {}
-        for row, completion in enumerate(flight.sampled):
-            if completion.finish_reason is None and len(completion.token_ids) + 1 < completion.request.max_tokens:
-                completion.sequence.add_unsure([0])
-                rows[completion.sequence] = row
+        for row, one in enumerate(flight.sampled):
+            if one and one.finish_reason is None and len(one.token_ids) + 1 < one.request.max_tokens:
+                one.sequence.add_unsure([0])
+                rows[one.sequence] = row
         return rows
 
     def _absorb(self, flight: _Flight) -> list[Request]:
         changed: dict[Request, None] = {}
         drawn: list[tuple[Completion, int, int]] = []
         tokens, now, first_row = list(flight.tokens), time.monotonic(), 0
+        if flight.scored or NO_TOKEN in tokens:
+            for broken in self._score_prompts(flight) | _without_tokens(flight, tokens):
+                self._contain(broken, flight, now)
+                if broken.error:
+                    changed[broken.request] = None
         for completion, num_draws in zip(flight.sampled, flight.num_draws, strict=True):
-            if completion.finish_reason is None:  # or else it ended while this step ran
+            if completion and completion.finish_reason is None:  # or else it ended while this step ran
                 request, before = completion.request, len(completion.token_ids)
                 if request.metrics.first_token_time is None:
                     self._prompt_computed(completion, now)
@@ -156,12 +170,35 @@ class Engine:
                     drawn += [(completion, *one) for one in enumerate(completion.token_ids[before:], first_row)]
                 changed[request] = None
             first_row += num_draws
-        if drawn or flight.scored:
-            self._score(flight, drawn)
+        if drawn:
+            self._score_outputs(flight, drawn)
         for completion in flight.sampled:
-            if completion.finish_reason is not None and completion.sequence in self._completions:
+            if completion and completion.finish_reason is not None and completion.sequence in self._completions:
                 self._retire(completion, now)
         return list(changed)
+
+    def _contain(self, completion: Completion, flight: _Flight, now: float) -> None:
+        """Deal with a completion whose logits are not finite.
+
+        Attention weighs a later token's value by zero, and zero times NaN is NaN. So one bad token spoils every
+        position of its chunk, and with them blocks that others have shared, perhaps in the same step. A rejected draft
+        token does the same. Only a sequence that fails again when it shares and drafts nothing is itself the cause.
+        """
+        request, sequence = completion.request, completion.sequence
+        if completion.finish_reason is not None:
+            return
+        if not sequence.is_isolated:
+            self.scheduler.isolate(sequence)
+            if request.metrics.first_token_time is None:
+                sequence.num_cached_tokens = 0
+            for stale in filter(None, (flight, self._flight)):
+                stale.sampled[:] = [None if one is completion else one for one in stale.sampled]
+            return
+        error = _non_finite_error(self.model.dtype, len(completion.token_ids))
+        completion.fail(error)
+        while request.metrics.first_token_time is None and len(request.completions) < request.params.n:
+            self._next_completion(request).fail(error)
+        self._retire(completion, now)
 
     def _append(self, completion: Completion, tokens: list[int]) -> None:
         """Each token after the first was drawn on the assumption that the guess before it is right."""
@@ -178,9 +215,13 @@ class Engine:
             self._totals.guessed_tokens += len(guesses)
             self._totals.accepted_tokens += hits
 
-    def _launch(self, request: Request, index: int, parent: Sequence | None) -> None:
-        completion = Completion(request, index, self.tokenizer, self.model.config.vocab_size)
+    def _next_completion(self, request: Request) -> Completion:
+        completion = Completion(request, len(request.completions), self.tokenizer, self.model.config.vocab_size)
         request.completions.append(completion)
+        return completion
+
+    def _launch(self, request: Request, parent: Sequence | None) -> None:
+        completion = self._next_completion(request)
         self._completions[completion.sequence] = completion
         self.scheduler.add(completion.sequence, parent)
 
@@ -191,16 +232,20 @@ class Engine:
         self._totals.first_tokens += 1
         self._totals.first_token_seconds += now - request.metrics.arrival_time
         # Each fork computes the prompt's last token again, which gives it logits of its own to draw from.
-        for index in range(1, request.params.n):
-            self._launch(request, index, first.sequence)
+        # Those that could not run yet are made as others end, which bounds the memory.
+        for _ in range(1, min(request.params.n, self.settings.max_num_seqs)):
+            self._launch(request, first.sequence)
 
     def _retire(self, completion: Completion, now: float) -> None:
         request = completion.request
         self._release(completion)
-        if request.keeps_blocks:
+        if len(request.completions) < request.params.n:
+            self._launch(request, None if completion.error else completion.sequence)
+        if request.keeps_blocks and not completion.error:
             self.scheduler.park(completion.sequence)
         else:
             self.scheduler.remove(completion.sequence)
+            completion.sequence.drop_tokens()
         self._totals.later_tokens += max(len(completion.token_ids) - 1, 0)
         self._totals.later_token_seconds += now - (request.metrics.first_token_time or now)
         if request.num_finished == request.params.n:
@@ -211,18 +256,39 @@ class Engine:
         if self._speculator:
             self._speculator.forget(completion)
 
-    def _score(self, flight: _Flight, drawn: list[tuple[Completion, int, int]]) -> None:
+    def _score_outputs(self, flight: _Flight, drawn: list[tuple[Completion, int, int]]) -> None:
         """`drawn` has the completion, the row and the token of each token that wants logprobs."""
-        if drawn:
-            completions, rows, tokens = zip(*drawn, strict=True)
-            counts = [completion.request.params.logprobs or 0 for completion in completions]
-            found = score(flight.logits, rows, tokens, counts, self.tokenizer)
-            for completion, scores in zip(completions, found, strict=True):
-                completion.logprobs.append(scores)
-        first_row = sum(flight.num_draws)
+        completions, rows, tokens = zip(*drawn, strict=True)
+        counts = [completion.request.params.logprobs or 0 for completion in completions]
+        found = score(flight.logits, rows, tokens, counts, self.tokenizer)
+        for completion, scores in zip(completions, found, strict=True):
+            completion.logprobs.append(scores)
+
+    def _score_prompts(self, flight: _Flight) -> dict[Completion, None]:
+        """Returns the completions whose scores are NaN. Those are not recorded, and are wanted again."""
+        first_row, broken = sum(flight.num_draws), []
         for request, scored in flight.scored:
             next_tokens = request.prompt_token_ids[scored.start + 1 : scored.stop + 1]
             counts = [request.params.prompt_logprobs or 0] * len(scored)
             scored_rows = range(first_row, first_row + len(scored))
-            request.prompt_logprobs += score(flight.logits, scored_rows, next_tokens, counts, self.tokenizer)
+            found = list(score(flight.logits, scored_rows, next_tokens, counts, self.tokenizer))
+            if any(isnan(scores[token].logprob) for token, scores in zip(next_tokens, found, strict=True)):
+                request.completions[0].sequence.num_scored_tokens = scored.start
+                broken.append(request.completions[0])
+            else:
+                request.prompt_logprobs += found
             first_row += len(scored)
+        return dict.fromkeys(broken)
+
+
+def _without_tokens(flight: _Flight, tokens: list[int]) -> dict[Completion, None]:
+    spans = zip(flight.sampled, flight.num_draws, accumulate(flight.num_draws), strict=True)
+    return {one: None for one, count, end in spans if one and NO_TOKEN in tokens[end - count : end]}
+
+
+def _non_finite_error(dtype: torch.dtype, num_tokens: int) -> NonFiniteLogitsError:
+    place = f"after {num_tokens} output tokens" if num_tokens else "for this prompt"
+    remedy = "check the checkpoint's weights and scales"
+    if dtype == torch.float16:
+        remedy = "float16 overflows past 65,504, so run the model with dtype=bfloat16 or float32"
+    return NonFiniteLogitsError(f"the model's logits are NaN or infinite {place}; {remedy}")

@@ -5,21 +5,44 @@ import re
 import subprocess
 import sys
 import threading
-from collections.abc import Set
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
+from pydantic import PrivateAttr
 
 from fuseplane.engine import grammar_trial
+from fuseplane.engine.schema_check import EXHAUSTED, ChildProcessFailedError, SchemaChecker
 from fuseplane.errors import RequestError, brief
 from fuseplane.sampling_params import StructuredOutputsParams
-from fuseplane.text.schema import MAX_GRAMMAR_BYTES, schema_text
+from fuseplane.text.schema import read_schema, schema_text
+from fuseplane.text.schema_grammar import LEVELS, grammar_schema
 from fuseplane.text.tokenizer import Tokenizer
 
+MAX_GRAMMAR_BYTES = 128 << 10
+WHOLE_OUTPUT = ""  # in place of a rule's name, for the schema of a plain JSON output
 _NUM_KEPT = 32
 _NAMES = {"json": "JSON schema", "choice": "list of choices"}
+_UNSATISFIABLE = ("Unsatisfiable schema", "NoExtension")
+
+
+class JsonRules(StructuredOutputsParams):
+    """A Lark grammar in which some rules stand for JSON schemas."""
+
+    _schemas: Mapping[str, Any] = PrivateAttr()
+    _find: Callable[[str], Iterable[tuple[str, str]]] = PrivateAttr()
+
+    @classmethod
+    def of(cls, lark: str, schemas: Mapping[str, Any], find: Callable[[str], Iterable[tuple[str, str]]]) -> Self:
+        """`schemas` defines rules, by name. `find` gives each rule that an output has used, with its text."""
+        rules = cls(grammar=lark)
+        rules._schemas, rules._find = schemas, find
+        return rules
+
+    def json_parts(self, text: str) -> Iterable[tuple[str, str]]:
+        return self._find(text)
 
 
 @dataclass(frozen=True)
@@ -29,6 +52,15 @@ class Grammar:
     matcher: Any
     first_mask: bytes
     bans: NDArray[np.float32]  # an edit that bans, for each token of the vocabulary
+    token_bytes: Sequence[bytes]
+    schemas: Mapping[str, str]  # in full, by the name of their rule
+    checker: SchemaChecker
+
+
+class _Source(NamedTuple):
+    kind: Any  # as llguidance names it
+    text: str
+    schemas: tuple[tuple[str, str], ...] = ()
 
 
 class Grammars:
@@ -39,60 +71,79 @@ class Grammars:
 
         self._vocab_size = vocab_size
         vocabulary = _ModelVocabulary(tokenizer, vocab_size, eos_token_ids)
+        self._token_bytes = vocabulary.tokens
         self._special_tokens = [tokenizer.token_text(token) for token in vocabulary.special_token_ids[:-1]]
         self._tokenizer = LLTokenizer(TokenizerWrapper(vocabulary))
         self._bans = np.tile(np.array([-np.inf, 1, 0], np.float32), (vocab_size, 1))
-        self._kept: dict[tuple[str, str], Grammar | str] = {}  # or why it was refused
+        self._checker = SchemaChecker()
+        self._kept: dict[tuple[_Source, str], Grammar | str] = {}  # or why it was refused
         self._lock = threading.Lock()
 
-    def compile(self, params: StructuredOutputsParams) -> Grammar:
-        source = kind, text = _source(params)
-        name = _NAMES.get(kind, kind)
-        if (size := len(text.encode(errors="replace"))) > MAX_GRAMMAR_BYTES:
+    def compile(self, params: StructuredOutputsParams, cache_salt: str | None = None) -> Grammar:
+        """Salts share no result, because a quick answer would tell that someone else has sent the same constraint."""
+        source = _source(params)
+        name, key = _NAMES.get(source.kind, source.kind), (source, cache_salt or "")
+        texts = [source.text, *(schema for _, schema in source.schemas)]
+        if (size := sum(len(text.encode(errors="replace")) for text in texts)) > MAX_GRAMMAR_BYTES:
             raise RequestError(f"the {name} has {size} bytes, and the limit is {MAX_GRAMMAR_BYTES}; shorten it")
         with self._lock:
-            grammar = self._kept.get(source)
+            grammar = self._kept.get(key)
         try:
-            grammar = grammar or self._compile(kind, text, name)
+            grammar = grammar or self._compile(source, name)
+        except ChildProcessFailedError:
+            raise
         except RequestError as error:
             grammar = str(error)
         with self._lock:
-            self._kept.pop(source, None)
-            self._kept[source] = grammar
+            self._kept.pop(key, None)
+            self._kept[key] = grammar
             if len(self._kept) > _NUM_KEPT:
                 del self._kept[next(iter(self._kept))]
         if isinstance(grammar, str):
             raise RequestError(grammar)
         return grammar
 
-    def _compile(self, kind: Any, text: str, name: str) -> Grammar:
-        from llguidance import grammar_from
-
-        try:
-            definition = _any_of(json.loads(text)) if kind == "choice" else grammar_from(kind, text)
-        except ValueError as error:
-            raise RequestError(f"the {name} is invalid ({brief(error)[:200]}); correct it") from None
-        problem = "" if kind == "choice" else self._try(definition, name)
-        if not problem:
-            matcher = grammar_trial.start_matcher(self._tokenizer, definition)
-            mask = matcher.compute_bitmask()
-            problem = matcher.get_error()
-        if problem:
-            raise RequestError(f"the {name} is invalid or unsupported ({explain(problem)}); correct it")
-        if not allowed_tokens(mask, self._vocab_size).any():
-            raise RequestError(f"the {name} allows only an empty output; correct it")
-        return Grammar(matcher, mask, self._bans)
-
-    def _try(self, definition: str, name: str) -> str:
-        """llguidance's complaint, if it has one."""
-        given = json.dumps([list(map(str, sys.path)), definition, self._special_tokens, self._vocab_size])
-        command = [sys.executable, "-I", "-S", grammar_trial.__file__]
-        # In a session of its own, a Ctrl-C that is meant for the engine is not taken for the grammar's fault.
-        trial = subprocess.run(command, input=given, capture_output=True, text=True, start_new_session=True)
-        if trial.returncode or not trial.stdout:
+    def _compile(self, source: _Source, name: str) -> Grammar:
+        schemas = {rule: read_schema(text) for rule, text in source.schemas}
+        in_full = {rule: schema_text(schema) for rule, schema in schemas.items()}
+        for schema in in_full.values():
+            if cause := self._checker.problem(schema):
+                raise RequestError(f"the JSON schema is invalid ({cause}); correct it")
+        definitions = list(_definitions(source, schemas, name))
+        untried, problem = list(dict.fromkeys(definitions)), None
+        while untried:
+            definition = untried.pop(0)
+            problem = "" if source.kind == "choice" else self._try(definition)
+            if problem == "":
+                matcher = grammar_trial.start_matcher(self._tokenizer, definition)
+                mask = matcher.compute_bitmask()
+                if not (problem := matcher.get_error()):
+                    if not allowed_tokens(mask, self._vocab_size).any():
+                        raise RequestError(f"the {name} allows only an empty output; correct it")
+                    return Grammar(matcher, mask, self._bans, self._token_bytes, in_full, self._checker)
+            if problem is None:  # each further try may take as long
+                untried = untried[-1:]
+            elif problem.startswith(_UNSATISFIABLE) and definition in definitions[1:]:
+                break  # and no rewrite is the cause, so a looser grammar would give only invalid outputs
+        if problem is None:
             raise RequestError(
                 f"the {name} is too deep, or takes over {grammar_trial.CPU_SECONDS} seconds to compile; simplify it"
             )
+        raise RequestError(f"the {name} is invalid or unsupported ({explain(problem)}); correct it")
+
+    def _try(self, definition: str) -> str | None:
+        """llguidance's complaint, if it has one. None if it runs out of time, memory or stack."""
+        given = json.dumps([list(map(str, sys.path)), definition, self._special_tokens, self._vocab_size])
+        command = [sys.executable, "-I", "-S", grammar_trial.__file__]
+        try:
+            # In a session of its own, a Ctrl-C that is meant for the engine does not reach it.
+            trial = subprocess.run(command, input=given, capture_output=True, text=True, start_new_session=True)
+        except OSError as error:
+            raise ChildProcessFailedError("compiles grammars", error) from None
+        if trial.returncode in EXHAUSTED:
+            return None
+        if trial.returncode or not trial.stdout:
+            raise ChildProcessFailedError("compiles grammars", trial.returncode or 1)
         return str(json.loads(trial.stdout))
 
 
@@ -108,15 +159,35 @@ def explain(problem: str) -> str:
     return (cause[1] if cause else problem.partition("\n")[0].partition(". Enable")[0])[:200]
 
 
-def _source(params: StructuredOutputsParams) -> tuple[str, str]:
-    """The kind, as llguidance names it, and the text."""
+def _source(params: StructuredOutputsParams) -> _Source:
     if params.choice is not None:
-        return "choice", json.dumps(params.choice, ensure_ascii=False)
+        return _Source("choice", json.dumps(params.choice, ensure_ascii=False))
     if params.regex is not None:
-        return "regex", params.regex
+        return _Source("regex", params.regex)
     if params.grammar is not None:
-        return "grammar", params.grammar
-    return "json", schema_text({"type": "object"} if params.json_object else params.json)
+        schemas = params._schemas if isinstance(params, JsonRules) else {}
+        return _Source("grammar", params.grammar, tuple((rule, schema_text(one)) for rule, one in schemas.items()))
+    return _Source(
+        "json", "", ((WHOLE_OUTPUT, schema_text({"type": "object"} if params.json_object else params.json)),)
+    )
+
+
+def _definitions(source: _Source, schemas: Mapping[str, dict[str, Any]], name: str) -> Iterator[str]:
+    """The constraint in llguidance's form. With JSON schemas, once for each level of strictness."""
+    from llguidance import grammar_from
+
+    try:
+        for level in LEVELS if schemas else LEVELS[:1]:
+            rules = {rule: grammar_schema(schema, level) for rule, schema in schemas.items()}
+            if source.kind == "json":
+                yield grammar_from("json", rules[WHOLE_OUTPUT])
+            elif source.kind == "choice":
+                yield _any_of(json.loads(source.text))
+            else:
+                lines = [source.text, *(f"{rule}: %json {schema}" for rule, schema in rules.items())]
+                yield grammar_from(source.kind, "\n".join(lines))
+    except (ValueError, RecursionError) as error:
+        raise RequestError(f"the {name} is invalid ({brief(error)[:200]}); correct it") from None
 
 
 def _any_of(choices: list[str]) -> str:

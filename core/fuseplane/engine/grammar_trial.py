@@ -6,6 +6,7 @@ compiling. A few kilobytes can crash the process or hold it for minutes, so each
 
 import json
 import resource
+import signal
 import sys
 import threading
 from contextlib import suppress
@@ -50,7 +51,9 @@ def _try(grammar: str, special_tokens: list[str], vocab_size: int) -> None:
 
 if __name__ == "__main__":
     sys.path[:], *arguments = json.load(sys.stdin)
-    for kind, limit in (("CPU", CPU_SECONDS), ("DATA", _MEMORY_BYTES), ("CORE", 0)):
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # a server that is draining still needs the answer
+    signal.setitimer(signal.ITIMER_PROF, CPU_SECONDS)
+    for kind, limit in (("DATA", _MEMORY_BYTES), ("CORE", 0)):
         with suppress(ValueError):  # it is already lower
             resource.setrlimit(getattr(resource, f"RLIMIT_{kind}"), (limit, limit))
     threading.stack_size(_STACK_BYTES)

@@ -1,6 +1,7 @@
 """Checking a prompt and its parameters. Whatever passes here cannot fail inside a step."""
 
 import operator
+import os
 import random
 import threading
 from collections.abc import Iterable, Mapping, Sequence
@@ -8,6 +9,7 @@ from itertools import count
 from typing import Any
 
 from fuseplane.config import EngineSettings
+from fuseplane.engine.forking import require_owner
 from fuseplane.engine.grammar import Grammar, Grammars
 from fuseplane.engine.request import Request
 from fuseplane.engine.suppression import Suppression
@@ -35,7 +37,10 @@ class Intake:
         self._seeds = random.Random(settings.seed)
         self._grammars: Grammars | None = None
         self._lock = threading.Lock()
-        self._suppression: Suppression | None = None
+        self._pid = os.getpid()
+        self._last_resolved: tuple[SamplingParams, frozenset[int]] | None = None
+        rules = model.suppressed_token_ids, model.begin_suppressed_token_ids, model.bad_words
+        self._suppression = Suppression(*rules) if any(rules) else None
         own_eos = tokenizer.eos_token_id if tokenizer else None
         self.eos_token_ids = model.eos_token_ids
         if own_eos is not None and own_eos < model.config.vocab_size:
@@ -56,21 +61,13 @@ class Intake:
 
         `cache_salt` takes the place of the prompt's own.
         """
+        require_owner(self._pid)
         text, token_ids, own_salt = self._read_prompt(prompt)
         cache_salt = own_salt if cache_salt is None else cache_salt
         if not isinstance(cache_salt, str | None):
             raise RequestError(f"cache_salt is of type {type(cache_salt).__name__}; give a string")
-        params = self._with_defaults(params)
-        eos_token_ids = frozenset() if params.ignore_eos else self.eos_token_ids
-        self._check_params(params, self._settings.max_logprobs if max_logprobs is None else max_logprobs)
-        suppressed = (
-            self._suppression.always | self._suppression.first if params.min_tokens and self._suppression else ()
-        )
-        if (
-            params.min_tokens
-            and len({*params.stop_token_ids, *eos_token_ids, *suppressed}) == self._model.config.vocab_size
-        ):
-            raise RequestError("min_tokens cannot be met when every token is a stop token; shorten stop_token_ids")
+        params, stop_ids = self._resolve(params)
+        _check_logprobs(params, self._settings.max_logprobs if max_logprobs is None else max_logprobs)
         max_tokens, cache_error = self._fit(len(token_ids), params)
         return Request(
             request_id=str(next(self._ids)),
@@ -78,9 +75,10 @@ class Intake:
             prompt_token_ids=token_ids,
             params=params,
             max_tokens=max_tokens,
-            grammar=self._compile(params.structured_outputs) if params.structured_outputs else None,
+            grammar=self._compile(params.structured_outputs, cache_salt) if params.structured_outputs else None,
             seed=self._seeds.getrandbits(64) if params.seed is None else params.seed,
-            eos_token_ids=eos_token_ids,
+            eos_token_ids=frozenset() if params.ignore_eos else self.eos_token_ids,
+            stop_ids=stop_ids,
             cache_salt=cache_salt,
             suppression=self._suppression,
             starts_reply=isinstance(prompt, ChatPrompt) and prompt.starts_reply,
@@ -95,12 +93,12 @@ class Intake:
             raise RequestError(f"{purpose} needs a tokenizer; use token ids, or turn off skip_tokenizer_init")
         return self._tokenizer
 
-    def _compile(self, constraint: StructuredOutputsParams) -> Grammar:
+    def _compile(self, constraint: StructuredOutputsParams, cache_salt: str | None) -> Grammar:
         with self._lock:
             if self._grammars is None:
                 tokenizer = self.require_tokenizer("a structured output")
                 self._grammars = Grammars(tokenizer, self._model.config.vocab_size, self.eos_token_ids)
-        return self._grammars.compile(constraint)
+        return self._grammars.compile(constraint, cache_salt)
 
     def _read_prompt(self, prompt: Any) -> tuple[str | None, list[int], str | None]:
         """Its text, its token ids and its cache salt."""
@@ -134,14 +132,21 @@ class Intake:
             raise RequestError(f"token id {stray} in {place} is outside the vocabulary; use 0 to {vocab_size - 1}")
         return token_ids
 
-    def _with_defaults(self, params: Any) -> SamplingParams:
+    def _resolve(self, params: Any) -> tuple[SamplingParams, frozenset[int]]:
+        """A checked copy with the model's defaults filled in, and every token id that stops its output."""
         if not isinstance(params, SamplingParams):
             raise RequestError(f"{params!r:.60} is not a set of sampling parameters; give a SamplingParams")
         values = params.__dict__ | self._defaults_for(params)
         if values["max_tokens"] is not None:
             values["max_tokens"] = max(values["max_tokens"], params.min_tokens)
-        # Validating again copies the lists, which the caller may have changed in place, or may yet.
-        return SamplingParams(**values)
+        # Many prompts may come with one large logit_bias, and they share one copy of it.
+        if (resolved := self._last_resolved) is None or resolved[0].__dict__ != values:
+            # Validating again copies the lists, which the caller may have changed in place, or may yet.
+            params = SamplingParams(**values)
+            stop_ids = frozenset(params.stop_token_ids).union(() if params.ignore_eos else self.eos_token_ids)
+            self._check_params(params, stop_ids)
+            resolved = self._last_resolved = params, stop_ids
+        return resolved
 
     def _defaults_for(self, params: SamplingParams) -> dict[str, Any]:
         """The model's values for the fields that were left out. They give way to those that were not."""
@@ -156,16 +161,14 @@ class Intake:
                 defaults["max_tokens"] = max(defaults["min_tokens"], max_tokens)
         return defaults
 
-    def _check_params(self, params: SamplingParams, max_logprobs: int) -> None:
+    def _check_params(self, params: SamplingParams, stop_ids: frozenset[int]) -> None:
         self._token_ids(params.stop_token_ids, "stop_token_ids")
         self._token_ids(params.logit_bias or (), "logit_bias")
         if params.stop:
             self.require_tokenizer("a stop string")
-        for name in ("logprobs", "prompt_logprobs"):
-            if (wanted := getattr(params, name) or 0) > max_logprobs:
-                raise RequestError(
-                    f"{name}={wanted} exceeds the limit of {max_logprobs}; lower it or raise max_logprobs"
-                )
+        suppressed = self._suppression.always | self._suppression.first if self._suppression else ()
+        if params.min_tokens and len(stop_ids.union(suppressed)) == self._model.config.vocab_size:
+            raise RequestError("min_tokens cannot be met when every token is a stop token; shorten stop_token_ids")
 
     def _fit(self, prompt_len: int, params: SamplingParams) -> tuple[int, CacheTooSmallError | None]:
         """How many tokens the request may generate and, if the cache sets that number, the error for reaching it."""
@@ -192,3 +195,9 @@ class Intake:
             f"the output is unfinished after {room} tokens, which with the prompt's {prompt_len} fill the whole cache; "
             f"{_MORE_CACHE}, or set max_tokens to {room} or less"
         )
+
+
+def _check_logprobs(params: SamplingParams, max_logprobs: int) -> None:
+    for name in ("logprobs", "prompt_logprobs"):
+        if (wanted := getattr(params, name) or 0) > max_logprobs:
+            raise RequestError(f"{name}={wanted} exceeds the limit of {max_logprobs}; lower it or raise max_logprobs")

@@ -4,6 +4,8 @@ from collections.abc import Callable, Iterator
 from functools import cached_property
 from typing import TypeAlias
 
+NO_TOKEN = -1  # in place of a token whose logit is NaN or infinite
+
 
 class PendingTokens:
     """Reading them waits for the step. They must be read before the step after the next one is started."""

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Set
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from fuseplane.engine.constrained import ConstrainedSampler
 from fuseplane.engine.grammar import Grammar
@@ -27,6 +28,7 @@ class Request:
     max_tokens: int  # within the context and the cache
     seed: int
     eos_token_ids: Set[int]  # empty with ignore_eos
+    stop_ids: Set[int]  # those, and stop_token_ids
     grammar: Grammar | None = None
     cache_salt: str | None = None
     suppression: Suppression | None = None
@@ -63,14 +65,7 @@ class Completion:
         params, prompt = request.params, request.prompt_token_ids
         self.request = request
         self.index = index
-        scores_prompt = params.prompt_logprobs is not None and not index
-        self.sequence = Sequence(prompt, request.metrics.arrival_time, scores_prompt, salt_digest(request.cache_salt))
-        self._stop_ids = {*params.stop_token_ids, *request.eos_token_ids}
-        sampling = (params, request.seed, index, prompt, self._stop_ids, vocab_size)
-        self._constraint = ConstrainedSampler(*sampling, request.grammar) if request.grammar else None
-        self.sampler = self._constraint or SequenceSampler(*sampling)
-        if request.suppression:
-            self.sampler.suppress(request.suppression, self.sequence.token_ids)
+        self._vocab_size = vocab_size
         self.stream: TextStream | None = None
         if tokenizer is not None and params.detokenize:
             self.stream = TextStream(
@@ -87,16 +82,41 @@ class Completion:
         self.stop_reason: int | str | None = None
         self.error: RequestError | None = None  # with the finish reason "error"
 
+    @cached_property
+    def sequence(self) -> Sequence:
+        request = self.request
+        scores_prompt = request.params.prompt_logprobs is not None and not self.index
+        salt = salt_digest(request.cache_salt)
+        return Sequence(request.prompt_token_ids, request.metrics.arrival_time, scores_prompt, salt)
+
+    @cached_property
+    def sampler(self) -> SequenceSampler:
+        """It can be as large as the vocabulary, so it exists only from the first draw until the output ends."""
+        request = self.request
+        sampling = (
+            request.params,
+            request.seed,
+            self.index,
+            request.prompt_token_ids,
+            request.stop_ids,
+            self._vocab_size,
+        )
+        sampler = ConstrainedSampler(*sampling, request.grammar) if request.grammar else SequenceSampler(*sampling)
+        if request.suppression:
+            sampler.suppress(request.suppression, self.sequence.token_ids)
+        return sampler
+
     def append(self, token: int) -> None:
-        params, stream, constraint = self.request.params, self.stream, self._constraint
+        params, stream, sampler = self.request.params, self.stream, self.sampler
+        constraint = sampler if isinstance(sampler, ConstrainedSampler) else None
         if not self.request.max_tokens:
             self.finish("length")  # the step that reads a prompt's end always draws a token
             return
         self.token_ids.append(token)
         self.sequence.token_ids.append(token)
-        self.sampler.observe(token)
+        sampler.observe(token)
         may_stop = len(self.token_ids) > params.min_tokens
-        if may_stop and token in self._stop_ids:
+        if may_stop and token in self.request.stop_ids:
             if stream and params.include_stop_str_in_output:
                 stream.push(token, may_stop=False)
             self.finish("stop", None if token in self.request.eos_token_ids else token)
@@ -119,6 +139,7 @@ class Completion:
     def finish(self, reason: FinishReason, stop_reason: int | str | None = None) -> None:
         self.finish_reason, self.stop_reason = reason, stop_reason
         self.request.num_finished += 1
+        vars(self).pop("sampler", None)
         if self.stream:
             self.stream.close()
 

@@ -55,7 +55,7 @@ class Runner:
             self._group.num_tokens = self._staging.step.num_tokens
         self.cache.plan(self._staging.step)
         logits, tokens = self.replay()
-        return self._staging.receive(tokens, data.num_sampled), logits
+        return self._staging.receive(tokens, logits, data.num_sampled), logits
 
     def check_health(self) -> None:
         """Nothing here can die while this process lives."""

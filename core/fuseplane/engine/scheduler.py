@@ -89,6 +89,15 @@ class Scheduler:
             group.pop(sequence, None)
         self.blocks.free(sequence)
 
+    def isolate(self, sequence: Sequence) -> None:
+        """Distrust the sequence's blocks, and compute it again from its first token, in blocks of its own."""
+        sequence.take_unsure()
+        self.blocks.unpublish(sequence)
+        self.remove(sequence)
+        sequence.is_isolated = True
+        self.waiting[sequence] = None
+        self.waiting.move_to_end(sequence, last=False)
+
     def schedule(self) -> Batch:
         self._chunks = []
         self._tokens_left, self._scores_left = self.settings.max_num_batched_tokens, MAX_SCORED_TOKENS

@@ -16,6 +16,7 @@ class Sequence:
         "arrival_time",
         "block_table",
         "cache_salt",
+        "is_isolated",
         "num_cached_tokens",
         "num_computed_tokens",
         "num_published_blocks",
@@ -41,7 +42,12 @@ class Sequence:
         self.num_tokens_to_score = len(self.token_ids) - 1 if scores_prompt else 0
         self.num_scored_tokens = 0
         self.num_unsure_tokens = 0  # at the end: guesses, or the place of a token that a running step is sampling
+        self.is_isolated = False  # it neither reads nor adds to the prefix cache
         self._block_keys: list[bytes] = []
+
+    def drop_tokens(self) -> None:
+        """Once it has ended. Each of a request's completions has a copy of the prompt."""
+        self.token_ids, self._block_keys, self.num_unsure_tokens = array("i"), [], 0
 
     def add_unsure(self, token_ids: list[int]) -> None:
         self.token_ids.extend(token_ids)

@@ -4,6 +4,7 @@ from array import array
 from collections.abc import Sequence
 from functools import partial
 from itertools import cycle
+from math import isfinite
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,7 +12,7 @@ import torch
 
 from fuseplane.backend import CacheSpec, Runtime, Sampling, Step
 from fuseplane.engine.blocks import Transfers
-from fuseplane.engine.pending import PendingTokens, Tokens
+from fuseplane.engine.pending import NO_TOKEN, PendingTokens, Tokens
 from fuseplane.engine.sampler import SequenceSampler
 from fuseplane.engine.scheduler import MAX_SCORED_TOKENS, Batch
 
@@ -126,6 +127,19 @@ def _flat(tensor: torch.Tensor) -> memoryview:
     return tensor.numpy().reshape(-1).data
 
 
+def _checked(tokens: torch.Tensor, logits: torch.Tensor) -> list[int]:
+    return [
+        token if isfinite(logit) else NO_TOKEN for token, logit in zip(tokens.tolist(), logits.tolist(), strict=True)
+    ]
+
+
+class _HostOutputs(NamedTuple):
+    tokens: torch.Tensor
+    logits: torch.Tensor
+    token_view: memoryview
+    logit_view: Any  # a memoryview of two dimensions
+
+
 class Staging:
     """Owns the `Step`, and brings its sampled tokens back. On an asynchronous runtime the host need not wait."""
 
@@ -136,13 +150,15 @@ class Staging:
         # A step leaves the processor's caches cold, and a call into NumPy or PyTorch then takes tens of microseconds.
         self._views = {name: _flat(tensor) for name, tensor in self._host.items()}
         self._table_width = layout["block_tables"][0][1]
-        self._tokens: tuple[torch.Tensor, memoryview] | None = None  # a recording returns the same tensor each time
+        self._outputs: _HostOutputs | None = None  # a recording returns the same tensors each time
+        self._last_tokens: torch.Tensor | None = None
         self._mirrors: dict[str, torch.Tensor] = {}
         if runtime.is_asynchronous or not device.uses_host_memory:
             on_device = partial(torch.zeros, device=device.torch_device)
             self._mirrors = {name: on_device(shape, dtype=dtype) for name, (shape, dtype) in layout.items()}
             self._sampled = on_device(max_logit_rows(cache), dtype=torch.int32)  # by the last step
-            self._arrivals = cycle([on_host(max_logit_rows(cache), dtype=torch.int32) for _ in range(2)])
+            kinds = torch.int32, torch.float32  # tokens, and their logits
+            self._arrivals = cycle([[on_host(max_logit_rows(cache), dtype=kind) for kind in kinds] for _ in range(2)])
         self._wait_for_copies = runtime.fence()
         self.step = _step(self._mirrors or self._host, device.placement.size)
         self.step.host = _step(self._host, device.placement.size) if self._mirrors else None
@@ -161,22 +177,43 @@ class Staging:
         self.step.num_tokens, self.step.num_seqs = len(columns["token_ids"]), len(data.block_tables)
         self.step.num_logit_rows = len(columns["logit_rows"])
 
-    def receive(self, tokens: torch.Tensor, count: int) -> Tokens:
+    def receive(self, tokens: torch.Tensor, logits: torch.Tensor, count: int) -> Tokens:
+        """The first `count` tokens, with `NO_TOKEN` for each whose logit is not finite.
+
+        NaN or infinity in a hidden state reaches every logit of its row, so one logit tells, whichever token a
+        backend's kernel has chosen.
+        """
         if not self._mirrors:
-            if self._tokens is None or self._tokens[0] is not tokens:
-                self._tokens = tokens, _flat(tokens)
-            return self._tokens[1][:count].tolist()
+            return self._read(tokens, logits, count)
+        # The next step may use these as indices before the host has seen them.
+        sampled = torch.clamp(tokens[:count], 0, logits.shape[1] - 1, out=self._sampled[:count])
+        results = sampled, logits[:count].gather(1, sampled.long()[:, None])[:, 0]
         if not self._runtime.is_asynchronous:
-            return tokens[:count].tolist()
-        self._sampled[:count] = tokens[:count]
-        arrived = next(self._arrivals)[:count].copy_(tokens[:count], non_blocking=True)
+            return _checked(*results)
+        arrived = [
+            to[:count].copy_(one, non_blocking=True) for to, one in zip(next(self._arrivals), results, strict=True)
+        ]
         wait = self._runtime.fence()
 
         def fetch() -> list[int]:
             wait()
-            return arrived.tolist()
+            return _checked(*arrived)
 
         return PendingTokens(fetch)
+
+    def _read(self, tokens: torch.Tensor, logits: torch.Tensor, count: int) -> list[int]:
+        outputs = self._outputs
+        if outputs is None or outputs.tokens is not tokens or outputs.logits is not logits:
+            wide = logits.float()
+            outputs = _HostOutputs(tokens, wide, _flat(tokens), wide.numpy(force=True).data)
+            # An eager step's logits are large, and must not be kept through the next step.
+            self._outputs, self._last_tokens = outputs if tokens is self._last_tokens else None, tokens
+        view = outputs.logit_view
+        size = view.shape[1]
+        return [
+            token if 0 <= token < size and isfinite(view[row, token]) else NO_TOKEN
+            for row, token in enumerate(outputs.token_view[:count])
+        ]
 
     def _send(self, data: StepData) -> None:
         for name, values in (*data.columns.items(), ("block_tables", data.block_tables)):

@@ -18,6 +18,9 @@ def sample(logits: Tensor, sampling: Sampling) -> Tensor:
     A filter keeps every token that ties with the last one it must keep. The draw is a race: each token's weight is
     divided by its own exponential noise, and the largest wins. Unlike a walk along the cumulative distribution, a
     race rarely changes its winner when the logits change by rounding.
+
+    Every row gets a token of the vocabulary. A row that holds NaN or +inf gets a token whose logit is one of those,
+    which is how the engine finds it.
     """
     tokens = torch.empty(len(logits), dtype=torch.int32, device=logits.device)
     starts = sampling.edit_starts[: len(logits) + 1].tolist()
@@ -25,8 +28,8 @@ def sample(logits: Tensor, sampling: Sampling) -> Tensor:
         if starts[row] < starts[row + 1]:
             edits = slice(starts[row], starts[row + 1])
             scores = _edited(scores, sampling.edit_tokens[edits], sampling.edit_values[edits])
-        if (temperature := float(sampling.temperature[row])) > 0:
-            weights = ((scores - scores.max()) / temperature).exp()
+        if (temperature := float(sampling.temperature[row])) > 0 and (peak := scores.max()).isfinite():
+            weights = ((scores - peak) / temperature).exp()
             kept = _filtered(weights, float(sampling.min_p[row]), int(sampling.top_k[row]), float(sampling.top_p[row]))
             scores = kept / _noise(int(sampling.keys[row]), len(scores), scores.device)
         tokens[row] = scores.argmax()

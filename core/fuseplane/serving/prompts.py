@@ -7,6 +7,7 @@ from fuseplane.inputs import Prompt
 from fuseplane.sampling_params import SamplingParams
 from fuseplane.serving.errors import ApiError
 from fuseplane.serving.protocol import CompletionRequest, Conversation, GenerationRequest, Message, Sampling
+from fuseplane.text.chat import ChatPrompt
 
 _TEMPLATE_ARGUMENTS = {"self", "messages", "chat_template", "tools", "add_generation_prompt", "continue_final_message"}
 
@@ -28,15 +29,31 @@ def listed_prompts(body: CompletionRequest) -> list[str | list[int]]:
     return given if isinstance(given, list) and given and not isinstance(given[0], int) else [given]
 
 
-def completion_prompt(given: str | list[int], add_special_tokens: bool, intake: Intake) -> Prompt:
+def completion_prompt(
+    given: str | list[int], add_special_tokens: bool, intake: Intake, limit: int | None = None
+) -> Prompt:
     if not isinstance(given, str):
         return {"prompt_token_ids": given}
     if add_special_tokens:
         return given
-    return {"prompt": given, "prompt_token_ids": intake.require_tokenizer("a text prompt").encode(given, False)}
+    token_ids = intake.require_tokenizer("a text prompt").encode(given, False, limit=limit)
+    return {"prompt": given, "prompt_token_ids": token_ids}
+
+
+def chat_prompt(
+    body: Conversation, messages: list[Message], intake: Intake, limit: int | None, add_special_tokens: bool = False
+) -> ChatPrompt:
+    plain, options = _conversation(body, messages, intake)
+    tokenizer = intake.require_tokenizer("chat")
+    return tokenizer.encode_chat(plain, options, limit=limit, add_special_tokens=add_special_tokens)
 
 
 def chat_text(body: Conversation, messages: list[Message], intake: Intake) -> str:
+    plain, options = _conversation(body, messages, intake)
+    return intake.require_tokenizer("chat").chat_template.render(plain, **options)
+
+
+def _conversation(body: Conversation, messages: list[Message], intake: Intake) -> Any:
     template = intake.require_tokenizer("chat").chat_template
     variables = dict(body.chat_template_kwargs)
     for name in variables.keys() & _TEMPLATE_ARGUMENTS:
@@ -53,8 +70,7 @@ def chat_text(body: Conversation, messages: list[Message], intake: Intake) -> st
         if message["role"] == "assistant":
             message.setdefault("content", "")
     adds_prompt = not body.continue_final_message if body.add_generation_prompt is None else body.add_generation_prompt
-    return template.render(
-        plain,
+    return plain, dict(
         add_generation_prompt=adds_prompt,
         continue_final_message=body.continue_final_message,
         tools=plain_tools(body),

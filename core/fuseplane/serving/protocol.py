@@ -73,7 +73,7 @@ class Sampling(Body):
 
     n: int | None = Field(None, ge=1, le=MAX_N)
     temperature: float | None = Field(None, ge=0)
-    top_p: float | None = Field(None, gt=0, le=1)
+    top_p: float | None = Field(None, ge=0, le=1)
     top_k: int | None = Field(None, ge=-1)
     min_p: float | None = Field(None, ge=0, le=1)
     seed: int | None = Field(None, ge=-(1 << 63), lt=1 << 64)
@@ -98,6 +98,7 @@ class GenerationRequest(Sampling, ModelRequest):
     structured_outputs: StructuredOutputs | None = None
     return_token_ids: bool = False
     request_id: str | None = Field(None, max_length=256, description="ends the response's id; need not be unique")
+    cache_salt: str | None = Field(None, min_length=1, max_length=1024, description="divides the prefix cache")
     user: str | None = None
     # Features that are absent, which clients name in order to turn them off.
     best_of: Literal[1] = 1

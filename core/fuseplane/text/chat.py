@@ -4,6 +4,7 @@ import json
 import os
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from datetime import datetime
 from functools import lru_cache
 from pathlib import Path
@@ -14,6 +15,14 @@ from fuseplane.errors import RequestError, SettingsError, brief
 from fuseplane.loading.files import ModelFiles
 
 Message = Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class ChatPrompt:
+    text: str
+    token_ids: list[int]
+    starts_reply: bool  # the output is a text of its own, and does not continue the last message
+    shows_tools: bool  # false if tools were given and the template has no place for them
 
 
 class ChatTemplate:

@@ -9,7 +9,7 @@ from typing import Any
 
 from fuseplane.errors import CheckpointError, RequestError, brief
 from fuseplane.loading.files import ModelFiles
-from fuseplane.text.chat import ChatTemplate, is_batch
+from fuseplane.text.chat import ChatPrompt, ChatTemplate, is_batch
 
 # Byte-level vocabularies spell a printable byte as itself, and the others, in order, as the characters from U+0100.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
@@ -39,7 +39,7 @@ class Tokenizer(ABC):
     def piece(self, token_id: int) -> str | None:
         """The vocabulary's own spelling. None for an id that only pads the model's embedding."""
 
-    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+    def encode(self, text: str, add_special_tokens: bool = True, *, limit: int | None = None) -> list[int]:
         try:
             text.encode()
         except UnicodeEncodeError as error:
@@ -47,6 +47,16 @@ class Tokenizer(ABC):
                 f"the prompt has a lone surrogate at character {error.start}, which is not text; remove it"
             ) from None
         return self._encode(text, add_special_tokens)
+
+    def encode_chat(
+        self, messages: Any, options: dict[str, Any], *, limit: int | None = None, add_special_tokens: bool = False
+    ) -> ChatPrompt:
+        text = self.chat_template.render(messages, **options)
+        shows_tools = not options.get("tools") or text != self.chat_template.render(
+            messages, **options | {"tools": None}
+        )
+        token_ids = self.encode(text, add_special_tokens, limit=limit)
+        return ChatPrompt(text, token_ids, not options.get("continue_final_message"), shows_tools)
 
     def token_bytes(self, token_id: int) -> bytes:
         """What the token adds to a text that has already begun. It may be part of a character."""

@@ -8,6 +8,7 @@ from fuseplane.backend import Device
 from fuseplane.config import EngineSettings
 from fuseplane.config.speculative import SpeculativeConfig
 from fuseplane.engine.memory import MemoryPlan, format_bytes
+from fuseplane.engine.pending import NO_TOKEN
 from fuseplane.engine.rank import Rank
 from fuseplane.engine.request import Completion
 from fuseplane.engine.scheduler import Scheduler
@@ -83,7 +84,9 @@ class DraftGuesser:
             tokens, _ = self._runner.run(batch, [owners[shadow].sampler for shadow in sampled])
             scheduler.complete(batch)
             for shadow, token in zip(sampled, tokens, strict=True):
-                shadow.add_unsure([token])
+                if token == NO_TOKEN:  # any draft token will do, for the model checks it
+                    scheduler.blocks.unpublish(shadow)
+                shadow.add_unsure([max(token, 0)])
                 if shadow.num_unsure_tokens == depths[owners[shadow]]:
                     scheduler.park(shadow)
         return {owner: shadow.token_ids[-shadow.num_unsure_tokens :].tolist() for shadow, owner in owners.items()}

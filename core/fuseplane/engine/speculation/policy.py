@@ -63,7 +63,7 @@ class Speculator:
         """The number of guesses that gives the most tokens for the time."""
         num_left = completion.request.max_tokens - len(completion.token_ids)
         limit = min(self._max_depth, num_left - 1, completion.sampler.max_draws - 1)
-        if not completion.token_ids or not limit:
+        if not completion.token_ids or not limit or completion.sequence.is_isolated:
             return 0
         record = self._records.get(completion) or self._records.setdefault(completion, _Record())
         rate = record.hits / record.trials
