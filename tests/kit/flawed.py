@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import subprocess
 import time
 from dataclasses import replace
 
@@ -13,6 +14,7 @@ from fuseplane.backend import (
     Cell,
     Device,
     Fusion,
+    Inductor,
     Kernel,
     LinearKernel,
     Platform,
@@ -26,10 +28,13 @@ from fuseplane.reference.linear import ReferenceLinear, calibrated_activations
 NAME = "flawed"
 _UNTOUCHED = (ops.add, ops.silu_and_mul, ops.rotary_embedding)  # for an invariant plan, each needs a kernel
 _ruined = []  # as a device's context is, for the rest of the process
+_compiled = []
 
 
 class FlawedSettings(Settings):
     fault: str = ""
+    torch_device: str = "cpu"
+    has_inductor: bool = False
 
 
 def fault_of(device):
@@ -45,8 +50,8 @@ def own(hook):
 
 @hookimpl
 def fuseplane_platforms():
-    def probe(_):
-        return Device(NAME, "A flawed one", "flawed", "cpu", 1 << 32, fp8="e4m3fn")
+    def probe(options):
+        return Device(NAME, "A flawed one", "flawed", options[NAME].torch_device, 1 << 32, fp8="e4m3fn")
 
     return [Platform(NAME, probe, interface_version=1, priority=-5)]
 
@@ -59,6 +64,11 @@ def fuseplane_settings():
 @hookimpl
 def fuseplane_emulator(device):
     return Runtime(device) if device.platform == NAME else None
+
+
+@hookimpl
+def fuseplane_compiler(device):
+    return Inductor() if device.platform == NAME and device.options[NAME].has_inductor else None
 
 
 class Cache(ReferenceCache):
@@ -111,6 +121,9 @@ class Linear(ReferenceLinear):
             "ignored act-order": lambda part: {"order": None},
             "inverted global scale": lambda part: {"global_scale": 1 / part.global_scale},
             "one scale for merged shards": lambda part: {"scales": parts[0].scales[: len(part.weight)]},
+            "weight scale 5% off": lambda part: _scaled(part, spec, 1.05),
+            "experts' scale 5% off": lambda part: _scaled(part, spec, 0.95) if spec.num_experts else {},
+            "one expert's scale 5% off": lambda part: _scaled(part, spec, 1.05) if _is_last(part, parts, spec) else {},
         }.get(self.fault, lambda part: {})
         super().__init__(spec, [replace(one, **changes(one)) for one in parts], runtime, calibrated_activations(spec))
 
@@ -123,6 +136,16 @@ class Linear(ReferenceLinear):
         return out
 
 
+def _scaled(part, spec, factor):
+    if spec.scheme and "fp4" in spec.scheme.element:
+        return {"global_scale": part.global_scale * factor}
+    return {"scales": part.scales * factor} if spec.scheme else {}
+
+
+def _is_last(part, parts, spec):
+    return spec.num_experts and part is parts[-1]
+
+
 def rms_norm(fault, x, weight, eps, round_first):
     if fault == "crash" and len(x) > 1:
         ctypes.string_at(1)
@@ -130,6 +153,8 @@ def rms_norm(fault, x, weight, eps, round_first):
         os._exit(3)
     if fault == "hang":
         time.sleep(600)
+    if fault == "slow compiler" and not _compiled:
+        _compiled.append(subprocess.run(["timeout", "12", "sh", "-c", "while :; do :; done"], check=False))
     if fault == "ruined device":
         _ruined.append(True)
         raise RuntimeError("an illegal address was met")
@@ -150,8 +175,8 @@ def quantize(fault, x, scheme, scale):
         raise RuntimeError("an illegal address was met")
     if fault == "inverted scale" and scale is not None:
         scale = 1 / scale
-    if fault == "scale a little too large" and scale is not None:
-        scale = scale * 1.25
+    if fault == "input scale 5% off" and scale is not None:
+        scale = scale * 1.05
     if fault == "no clamp" and scheme.variant == "int8_static":
         return (x.float() / scale).round().int().to(torch.int8), x.new_empty(len(x), 0, dtype=torch.float32)
     codes, scales = ops.quantize(x, scheme, scale)
@@ -174,6 +199,11 @@ def sample(fault, logits, sampling):
 
 def take_rows(fault, x, rows):
     return x[rows.sort().values if fault == "rows in the step's order" else rows]
+
+
+def experts(fault, **args):
+    out = ops.experts(**args)
+    return (out.float() * 1.05).to(out.dtype) if fault == "experts' sum 5% off" else out
 
 
 def all_reduce(fault, x, group):
@@ -226,6 +256,7 @@ def fuseplane_kernels(fault):
         *(kernel(body.__name__, body) for body in (quantize, rope_write_kv, sample, take_rows, all_reduce)),
         kernel("add_and_norm", add_and_norm_kernel),
         *(kernel(op.name, lambda _, op=op, **args: op(**args)) for op in _UNTOUCHED if "batch" in fault),
+        *[kernel("experts", experts)] * ("experts" in fault),
         *[kernel("rmsnorm", rms_norm)] * (fault == "misspelt op"),
         *[kernel("add", None, declines=lambda _: "it is never in the mood")] * (fault == "declines all"),
     ]

@@ -1,11 +1,13 @@
 """Every built-in backend passes through the kit. The GPUs' run on their emulator."""
 
+from dataclasses import replace
+
 import pytest
 
-from fuseplane.testing import conformance
+from fuseplane.testing import conformance, linear, rig, subject
 
 slow = pytest.mark.slow
-EMULATED = {"emulate": "kernels"}
+EMULATED = {"emulate": "kernels", "timeout": 300}  # the interpreter is slow, and more so beside other jobs
 
 test_a_sample_of_cpu = conformance(platform="cpu", only=["kernel/cpu_rms_norm", "linear/*/int4", "*/pages", "level/2"])
 test_a_sample_of_cuda_sm80 = conformance(platform="cuda_sm80", only=["linear/*/int4"], **EMULATED)
@@ -31,18 +33,41 @@ test_aiters_triton_gemm = slow(conformance(platform="rocm_gfx942", **TRITON_GEMM
 
 @slow
 @pytest.mark.parametrize(
-    "name", ["decode/1B", "attention/TRITON_ATTN", "linear/torch_linear", "kernel/triton_quantize/quantize"]
+    "name",
+    ["attention/TRITON_ATTN", "linear/torch_linear", "kernel/triton_quantize/quantize", "kernel/triton_sample/sample"],
 )
-def test_the_timings_run_on_cuda_sm90(run_here, name):
+def test_kernels_are_timed_in_a_graph_on_cuda_sm90(run_here, name):
     result = run_here(f"timing/{name}", platform="cuda_sm90", without=["flashinfer"], **EMULATED)
     assert result.status == "passed", result.message
-    figures = result.details.get("times", [result.details])
-    assert all(value > 0 for one in figures for value in one.values() if not isinstance(value, str))
-    assert "PyTorch" in result.details["summary"] or "transformers" in result.details["summary"]
+    reads_the_host = "sample" in name  # its reference does, so no graph can hold that
+    for one in result.details["times"]:
+        assert one["microseconds"] > 0 and one["pytorch_microseconds"] > 0
+        assert (one["in_graph"], one["pytorch_in_graph"]) == (True, not reads_the_host)
+    assert ("(from Python)" in result.details["summary"]) == reads_the_host
+
+
+def test_a_built_in_kernel_that_nothing_reaches_fails(run_here, monkeypatch):
+    from fuseplane_cpu import rowwise
+
+    declining = [replace(one, declines=lambda _: "it takes nothing") for one in rowwise.KERNELS]
+    monkeypatch.setattr(rowwise, "KERNELS", declining)
+    monkeypatch.setattr(subject, "CASES", subject.FEW[:1])
+    monkeypatch.setattr(subject, "FEW", subject.FEW[:1])
+    result = run_here("kernel/cpu_rms_norm/rms_norm", platform="cpu")
+    assert (result.status, result.message) == ("failed", "no generated case reaches it (it takes nothing)")
+
+
+@slow
+def test_fp8_products_pass_only_with_the_allowance_for_the_accumulator_of_cuda_sm90(run_here, monkeypatch):
+    name, settings = "linear/triton_fp8_block_linear/fp8_group", {"platform": "cuda_sm90", **EMULATED}
+    monkeypatch.setattr(linear, "DTYPES", ["float32"])
+    assert run_here(name, **settings).status == "passed"
+    monkeypatch.setattr(rig, "FP8_ACCUMULATOR", 2**-16)
+    assert "a step of 33 tokens" in run_here(name, **settings).message
 
 
 def test_a_model_that_does_not_fit_is_not_timed(flawed, run_here):
-    result = run_here("timing/decode/8B", platform="flawed", timing=True)
+    result = run_here("timing/engine/8B/bf16", platform="flawed", timing=True)
     assert result.status == "skipped"
     assert "the device has 4.0 GiB" in result.message
 

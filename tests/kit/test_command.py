@@ -4,6 +4,7 @@ import json
 import shlex
 import subprocess
 import sys
+import time
 
 import pytest
 import torch
@@ -60,6 +61,63 @@ def test_a_hang_is_ended(check):
     status, out, _ = check("--only", NORM, "--timeout", 5, fault="hang")
     assert status == 1
     assert "no progress for 5 s" in out
+
+
+@pytest.mark.slow
+def test_a_compiler_at_work_is_no_hang(check):
+    assert check("--only", NORM, "--timeout", 5, fault="slow compiler").status == 0
+
+
+def test_what_says_the_most_comes_first_and_timings_last(command, check):
+    assert command("check", "--platform", "cpu", "--list").out.split()[:2] == ["level/0", "capture/FULL_AND_PIECEWISE"]
+    config = json.dumps({"flawed": {"has_inductor": True}})
+    names = check("--list", "--timing", "--additional-config", config).out.split()
+    assert names[:3] == ["level/0", "capture/FULL_AND_PIECEWISE", "inductor/piece"]
+    timings = [name for name in names if name.startswith("timing/")]
+    assert timings[:6] == [f"timing/engine/{size}/{one}" for one in ("bf16", "fp8", "int4") for size in ("1B", "8B")]
+    assert names[-len(timings) :] == timings
+
+
+@pytest.mark.slow
+def test_a_killed_run_keeps_its_results_and_resumes(check, tmp_path):
+    chosen, path = ["--only", NORM, QUANTIZE, SWAPS, "level/0"], tmp_path / "fuseplane-check-flawed.json"
+    words = ["check", "--platform", "flawed", "--additional-config", '{"flawed": {"fault": ""}}', *chosen]
+    with subprocess.Popen([sys.executable, "-m", "fuseplane", *words], cwd=tmp_path / "site") as process:
+        while not (killed := tmp_path / "site" / path.name).exists() and process.poll() is None:
+            time.sleep(0.01)
+        process.kill()
+    before = report_in(killed.rename(path).parent)
+    assert before["checks"][0]["name"] == "level/0" and SWAPS in before["pending"]
+    status, out, _ = check(*chosen, "--resume")
+    assert status == 0 and "4 passed" in out and "level/0" not in out
+    after = report_in(tmp_path)
+    assert after["pending"] == [] and after["checks"][0] == before["checks"][0]
+    assert after["seconds"] > before["seconds"]
+
+
+def test_resuming_keeps_failures_and_runs_what_was_out_of_time(check, tmp_path):
+    timing = "timing/kernel/flawed_quantize/quantize"
+    assert check("--only", NORM, timing, "--timing", "--time-limit", 0.001, "--resume", fault="wrong type").status == 1
+    assert statuses_in(tmp_path) == {NORM: "failed", timing: "skipped"}
+    status, out, _ = check("--only", NORM, timing, "--timing", "--resume", fault="wrong type")
+    assert (status, statuses_in(tmp_path)) == (1, {NORM: "failed", timing: "passed"})
+    assert "FAILED" not in out
+
+    kept = (tmp_path / "fuseplane-check-flawed.json").read_bytes()
+    assert "a different --seed;" in check("--resume", "--seed", 1, fault="wrong type").err
+    assert "a different --additional-config;" in check("--resume").err
+    with (tmp_path / "site" / "made_up_flawed.py").open("a") as source:
+        source.write("\n# edited")
+    assert "a different source code;" in check("--resume", fault="wrong type").err
+    assert (tmp_path / "fuseplane-check-flawed.json").read_bytes() == kept
+
+
+@pytest.mark.parametrize("text", ["{", "[]", '{"format": 1}', "notes"])
+def test_a_file_that_is_no_report_is_not_resumed_or_touched(check, tmp_path, text):
+    (path := tmp_path / "mine.json").write_text(text)
+    status, _, err = check("--resume", "--report", path)
+    assert (status, path.read_text()) == (2, text)
+    assert "is not a report" in err
 
 
 @pytest.mark.slow

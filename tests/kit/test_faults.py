@@ -4,9 +4,13 @@ import re
 
 import pytest
 
+from fuseplane.compiler import inductor
+
 NORM, QUANTIZE = "kernel/flawed_rms_norm/rms_norm", "kernel/flawed_quantize/quantize"
 ROPE, PAGES = "kernel/flawed_rope_write_kv/rope_write_kv", "attention/flawed_cache/pages"
 WRONG = "values are wrong"
+ROUTED = ("DeepseekV3/fp8_group", "DeepseekV3/nvfp4", "Qwen3Moe/fp8_static", "Qwen3Moe/int8_token", "Qwen3Moe/int4")
+EXPERTS_FAULTS = ("experts' scale 5% off", "one expert's scale 5% off", "experts' sum 5% off")
 # The fault, a check that catches it, and what that says.
 FAULTS = [
     ("dropped epsilon", NORM, WRONG),
@@ -46,8 +50,12 @@ FAULTS = [
     ("stale captured length", "capture/FULL", "positions are wrong"),
     ("rows in the step's order", "engine/prompt_logprobs", "positions are wrong"),
     ("ignored window", "model/Mistral/16", "positions are wrong"),
-    ("inverted scale", "model/Llama/fp8_static", "positions are wrong"),
-    ("scale a little too large", "model/Llama/fp8_static", "off on average"),
+    ("inverted scale", "model/Llama/fp8_static", "at quantize of layer 0"),
+    *(("input scale 5% off", f"model/Llama/{scheme}", "at quantize of layer 0") for scheme in ("fp8_static", "nvfp4")),
+    *(("weight scale 5% off", f"model/Llama/{one}", "q_proj") for one in ("fp8_group", "int8_token", "nvfp4")),
+    ("weight scale 5% off", "model/Llama/int4", "q_proj"),
+    *((fault, f"model/{model}", r"experts\.") for fault in EXPERTS_FAULTS for model in ROUTED),
+    ("experts' sum 5% off", "model/GptOss/mxfp4", "at experts of"),
     ("residual left out", "level/2", "positions are wrong"),
 ]
 # These exist only with their fault. The CPU's own claims of invariance are the ones that pass.
@@ -80,6 +88,29 @@ def test_the_failing_input_is_cut_down_to_the_smallest(run):
     assert re.search(
         r"smallest failing input: rms_norm\(x=\w+\[tokens, \d+\].*\n.*odd sizes.*\n  a step of 9 ", message
     )
+
+
+@pytest.fixture
+def run_with_inductor(flawed, run_here, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    return lambda name: run_here(name, platform="flawed", additional_config={"flawed": {"has_inductor": True}})
+
+
+@pytest.mark.slow
+def test_one_piece_is_compiled_and_run(run_with_inductor):
+    result = run_with_inductor("inductor/piece")
+    assert (result.status, result.message, result.details["from_the_cache"]) == ("passed", "", False)
+
+
+@pytest.mark.parametrize("name", ["inductor/piece", "level/1"])
+def test_a_planned_piece_that_does_not_build_is_a_failure(run_with_inductor, monkeypatch, name):
+    def fail(*_):
+        raise inductor.CompileError("the linker finds no -lcuda")
+
+    monkeypatch.setattr(inductor, "compile_package", fail)
+    result = run_with_inductor(name)
+    assert result.status == "failed"
+    assert "was not compiled: the linker finds no -lcuda" in result.message
 
 
 @pytest.mark.slow

@@ -3,9 +3,11 @@
 import json
 import shutil
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
+from fuseplane.backend import Cell
 from fuseplane.cli.matrix import support_matrix
 from fuseplane.testing.outcome import Result
 from fuseplane.testing.report import as_text, has_run, make_report
@@ -23,11 +25,11 @@ def keep(tmp_path, monkeypatch):
     """Keeps a made-up report of these results, and gives the GPU cells that the matrix then says have run."""
     monkeypatch.setattr(evidence, "REPORTS", tmp_path)
 
-    def run(*results, emulated=False, **device):
+    def run(*results, emulated=False, pending=(), **device):
         subject = Subject(CheckSettings(platform="cuda_sm90", emulate="kernels"))
         subject.is_emulated, subject.device = emulated, replace(subject.device, **device)
         subject.cells = subject.plugins.collect("fuseplane_fusion_support", subject.device)
-        (tmp_path / "card.json").write_text(as_text(make_report(subject, results, {}, 1)))
+        (tmp_path / "card.json").write_text(as_text(make_report(subject, results, {}, 1, pending)))
         return ran()
 
     return run
@@ -48,12 +50,20 @@ def test_what_lifts_nothing(keep, tmp_path):
     assert not keep(replace(PASSED, status="failed"))
     assert not keep(replace(PASSED, details={"kernels": ["another"]}))
     assert not keep(PASSED, Result(f"kernel/{KERNEL}/rms_norm_quant", "failed"))
+    assert not keep(PASSED, pending=[f"kernel/{KERNEL}/rms_norm_quant"])
     assert keep(PASSED)
     report = json.loads((tmp_path / "card.json").read_text())
     for index, text in enumerate([json.dumps(report | {"emulated": True}), "{", "[]"]):
         (tmp_path / f"{index}.json").write_text(text)
     (tmp_path / "card.json").unlink()
     assert not ran()
+
+
+def test_a_report_of_version_0_1_still_lifts_its_cells(tmp_path):
+    shutil.copy(Path(__file__).with_name("report-0.1.0.json"), tmp_path)
+    cell = Cell("fuse_rope_kvcache", kernel="cpu_rope_write_kv", reports=tmp_path, source=lambda: "bdc536cecc8c86d2")
+    assert has_run(cell, "cpu")
+    assert not has_run(replace(cell, source=lambda: "edited"), "cpu")
 
 
 def test_an_edit_to_the_kernel_voids_its_report(keep, tmp_path):

@@ -22,25 +22,26 @@ def register(commands: Commands) -> None:
 
 def run(args: argparse.Namespace) -> int:
     begin, settings = time.monotonic(), CheckSettings(**flag_values(args, CheckSettings.model_fields, {}))
-    from fuseplane.testing.report import as_text, make_report, pin_sources
+    from fuseplane.testing.report_file import ReportFile
     from fuseplane.testing.session import Session
 
     with Session(settings) as session:
         if "list" in args:
             print(*session.names, sep="\n")
             return 0
-        device, results = session.subject.device, []
+        device = session.subject.device
         path = settings.report or Path(f"fuseplane-check-{device.platform}.json")
         require_writable(path)
-        pin_sources(session.subject)
+        report = ReportFile(path, session)
         how = ", EMULATED on this machine: it says nothing of that hardware's speed" if settings.emulate else ""
         print(f"{device.platform}: {device.name} ({device.architecture}){how}", *device.warnings, sep="\n", flush=True)
-        for result in session.run_all():
-            results.append(result)
+        if report.results:
+            print(f"resuming: {path} has {len(report.results)} results, and {len(report.pending)} checks are left")
+        for result in session.run_all(report.pending):
+            report.add(result)
             print(_line(result), flush=True)
-    results.sort(key=lambda result: session.names.index(result.name))
+    results = [report.results[name] for name in session.names]
     seconds, counts = time.monotonic() - begin, Counter[str](result.status for result in results)
-    path.write_text(as_text(make_report(session.subject, results, session.versions, seconds)))
     for status in ("unreached", "failed"):
         if counts[status]:
             print(f"\n{status}:", *(result.name for result in results if result.status == status), sep="\n  ")

@@ -49,6 +49,11 @@ class Plugins:
                 found += plugin.listed(hook, DECLARATIONS[hook], device=device)
         return found
 
+    def built_in(self, hook: str, device: Device) -> list[Any]:
+        """The answers of the plugins that come with Fuseplane."""
+        ours = (plugin for plugin in self._plugins if _is_ours(plugin.entry))
+        return [one for plugin in ours for one in plugin.listed(hook, DECLARATIONS[hook], device=device)]
+
     def first(self, hook: str, device: Device) -> Any:
         for plugin in self._in_order(device):
             with self._guard(plugin, device):

@@ -7,6 +7,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 _BUILT = (".pyc", ".so")  # they follow from the source, and differ from host to host
+_NOT_SOURCE = ("__pycache__", "reports")  # a run of the kit that writes its report there can still be resumed
 
 
 def fingerprints(entries: Iterable[EntryPoint]) -> dict[str, str]:
@@ -33,5 +34,5 @@ def _sources(package: str) -> Iterator[Path]:
     folders = spec.submodule_search_locations
     files = [file for folder in folders for file in Path(folder).rglob("*")] if folders else [Path(spec.origin or "")]
     for file in sorted(files):
-        if file.suffix not in _BUILT and "__pycache__" not in file.parts and file.is_file():
+        if file.suffix not in _BUILT and file.parent.name not in _NOT_SOURCE and file.is_file():
             yield file

@@ -14,6 +14,9 @@ from fuseplane.testing.outcome import Failed
 ROUNDING = {torch.float32: 2**-16, torch.float16: 2**-10, torch.bfloat16: 2**-7}
 # Where a kernel rounds something to 8 or 4 bits on the way, a value may fall on the other side of a coarser step.
 INNER_ROUNDING = {"fp8": 2**-5, "int8": 2**-6, "nvfp4": 2**-3}
+FP8_ACCUMULATOR = 2**-10  # Hopper's matrix instruction sums FP8 products in about 13 bits, whatever the result's type
+_MOST_GAIN_ERROR = 0.025
+_LEAST_VALUES_FOR_GAIN = 512
 _MEAN_CODE_ERROR = {"fp8": 0.015, "int8": 0.008, "nvfp4": 0.03}  # rounding every code down would be twice this
 
 
@@ -28,7 +31,7 @@ def assert_agree(
     forms = [[f"{list(one.shape)} {one.dtype}" for one in results] for results in (actual, expected)]
     if forms[0] != forms[1]:
         raise Failed(f"it gives {', '.join(forms[0])}, and the reference gives {', '.join(forms[1])}")
-    codes = next((index for index, one in enumerate(expected[:-1]) if scheme and one.dtype == code_dtype(scheme)), None)
+    codes = _place_of_codes(expected, scheme)
     for index, (ours, theirs) in enumerate(zip(actual, expected, strict=True)):
         name = f"result {index}" if len(actual) > 1 else "the result"
         if not theirs.numel():
@@ -46,6 +49,22 @@ def assert_agree(
             assert_close(name, ours, theirs, step)
         else:
             _assert_within(name, ours.double(), theirs.double(), torch.zeros(()))
+
+
+def assert_same_size(actual: Sequence[Tensor], expected: Sequence[Tensor], scheme: QuantScheme | None = None) -> None:
+    """Rounding errors cancel in a result's norm, however coarse they are, and a wrong scale does not."""
+    codes = _place_of_codes(expected, scheme)
+    for index, (ours, theirs) in enumerate(zip(actual, expected, strict=True)):
+        if index == codes and scheme:
+            ours, theirs = (ops.dequantize(one[index], one[index + 1], scheme) for one in (actual, expected))
+        if theirs.dtype in ROUNDING and theirs.numel() >= _LEAST_VALUES_FOR_GAIN and theirs.any():
+            gain = float(ours.double().norm() / theirs.double().norm())
+            if not abs(gain - 1) <= _MOST_GAIN_ERROR:
+                raise Failed(f"the result is {gain:.3f} times the size of the reference's, so a scale is wrong")
+
+
+def _place_of_codes(results: Sequence[Tensor], scheme: QuantScheme | None) -> int | None:
+    return next((index for index, one in enumerate(results[:-1]) if scheme and one.dtype == code_dtype(scheme)), None)
 
 
 def assert_close(name: str, actual: Tensor, expected: Tensor, step: float) -> None:

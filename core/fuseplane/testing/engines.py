@@ -10,13 +10,15 @@ import torch
 from torch import Tensor
 
 from fuseplane.backend import LinearWeight
+from fuseplane.compiler.lower import LoweringReport
 from fuseplane.compiler.plan import Plan
+from fuseplane.config import EngineSettings
 from fuseplane.errors import SettingsError
 from fuseplane.llm import LLM
 from fuseplane.outputs import Logprobs, RequestOutput
 from fuseplane.reference.linear import calibrated_activations
 from fuseplane.sampling_params import SamplingParams
-from fuseplane.testing import steps
+from fuseplane.testing import layers, steps
 from fuseplane.testing.cases import FAMILIES, Case
 from fuseplane.testing.compare import assert_same_bits
 from fuseplane.testing.outcome import Details, Failed, Skipped
@@ -46,7 +48,21 @@ def engine(subject: Subject, case: Case, **settings: Any) -> Iterator[LLM]:
     defaults = {"num_gpu_blocks_override": 64, "max_logprobs": 1 << 20, "swap_space": 0.05, "worker_timeout": 120}
     given: dict[str, Any] = subject.engine_settings(case) | defaults | {"enable_prefix_caching": False}
     with LLM(**given | trusted(settings)) as llm:
+        require_compiled(llm.engine.lowering)
+        step = llm.engine.step
+
+        def reported_step() -> Any:
+            subject.progress()
+            return step()
+
+        llm.engine.step = reported_step  # type: ignore[method-assign]
         yield llm
+
+
+def require_compiled(report: LoweringReport) -> None:
+    """The engine goes on without a piece that fails to build, and its results would hide that."""
+    for piece, reason in report.failures.items():
+        raise Failed(f"the plan gives {piece} to Inductor, and it was not compiled: {reason}")
 
 
 def hold_engine(
@@ -159,7 +175,7 @@ def _all_fusions(subject: Subject, **compilation: Any) -> dict[str, Any]:
     return fusing(tuple(flag for flag in subject.flags if flag not in COLLECTIVE_FLAGS), **compilation) | SMALL_STEPS
 
 
-def _usual_case(subject: Subject, case: Case) -> Case:
+def usual_case(subject: Subject, case: Case) -> Case:
     """In the first type that the platform takes."""
     cases = (replace(case, dtype=dtype, num_layers=2) for dtype in (case.dtype, "float16", "float32"))
     if (found := next((one for one in cases if subject.plan(one, Variation())), None)) is None:
@@ -168,14 +184,26 @@ def _usual_case(subject: Subject, case: Case) -> Case:
 
 
 def check_model(subject: Subject, case: Case) -> Details:
-    """With every fusion that the platform has."""
-    case = _usual_case(subject, case)
-    return hold_engine(subject, case if case.family in FAMILIES else replace(case, num_layers=1), _all_fusions(subject))
+    """With every fusion that the platform has. A quantised one is first compared layer by layer."""
+    case, settings = usual_case(subject, case), _all_fusions(subject)
+    case = case if case.family in FAMILIES else replace(case, num_layers=1)
+    plan = subject.plan(case, Variation())
+    if plan is None or not any(getattr(weight, "scheme", None) for weight in plan.weights):
+        return hold_engine(subject, case, settings)
+    given = EngineSettings(**subject.engine_settings(case) | trusted(settings))
+    tried = layers.PROMPTS if subject.is_emulated else layers.PROMPTS_THEN_DECODING
+    try:
+        kernels = layers.compare_layers(given, tried, subject.settings.seed, lambda at: subject.trying(f"{case}\n{at}"))
+    except Failed as error:
+        raise Failed(f"{error}\nin {case}") from None
+    # The whole engine is a far looser check of the same kernels, and on an emulator as slow.
+    details = {"inputs": 1, "steps": len(tried)} if subject.is_emulated else hold_engine(subject, case, settings)
+    return details | {"kernels": sorted(kernels)}
 
 
 def check_level(subject: Subject, level: int) -> Details:
     """With only the level's own settings. Without logprobs the engine may overlap its steps, so that runs too."""
-    case, settings = _usual_case(subject, Case("Qwen3")), {"optimization_level": level} | SMALL_STEPS
+    case, settings = usual_case(subject, Case("Qwen3")), {"optimization_level": level} | SMALL_STEPS
     details = hold_engine(subject, case, settings)
     return details if subject.is_emulated else hold_engine(subject, case, settings, [MANY], scores_prompts=False)
 
@@ -183,7 +211,7 @@ def check_level(subject: Subject, level: int) -> Details:
 def check_capture(subject: Subject, mode: str) -> Details:
     """Lengths, tables, the number of sequences and the choice of experts all change after the step is recorded."""
     families = subject.effort(["Llama"], ["Llama", "DeepseekV3"], ["Llama", "DeepseekV3", "GptOss"])
-    cases, settings = (_usual_case(subject, Case(one)) for one in families), _all_fusions(subject, cudagraph_mode=mode)
+    cases, settings = (usual_case(subject, Case(one)) for one in families), _all_fusions(subject, cudagraph_mode=mode)
     # A size may be recorded by its first step, so each must come again.
     tried = subject.effort([ALONE, TOGETHER], [ALONE, MANY], [ALONE, MANY])
     try:
@@ -196,12 +224,12 @@ def check_capture(subject: Subject, mode: str) -> Details:
 def check_prompt_logprobs(subject: Subject) -> Details:
     """Of prompts that are cut into chunks, beside others that decode."""
     settings = _all_fusions(subject) | {"max_num_batched_tokens": 8}
-    return hold_engine(subject, _usual_case(subject, Case("Llama", dtype="float16")), settings)
+    return hold_engine(subject, usual_case(subject, Case("Llama", dtype="float16")), settings)
 
 
 def check_preemption(subject: Subject, mode: str) -> Details:
     """The prompts fit the cache together, and their continuations do not."""
-    case = _usual_case(subject, Case("Llama", dtype="float16"))
+    case = usual_case(subject, Case("Llama", dtype="float16"))
     settings = _all_fusions(subject) | {"num_gpu_blocks_override": 3, "preemption_mode": mode}
     details = hold_engine(subject, case, settings, [steps.spans_of((13, 19), (14, 19))])
     if not details["swaps" if mode == "swap" else "preemptions"]:
@@ -211,7 +239,7 @@ def check_preemption(subject: Subject, mode: str) -> Details:
 
 def check_batch_invariance(subject: Subject) -> Details:
     """In that mode the logits are right, and the same bits for a request that runs alone."""
-    case = _usual_case(subject, Case("Qwen3"))
+    case = usual_case(subject, Case("Qwen3"))
     settings = _all_fusions(subject) | {"batch_invariant": True, "max_num_batched_tokens": 16}
 
     def trial(spans: Spans) -> None:
@@ -241,4 +269,4 @@ def check_batch_invariance(subject: Subject) -> Details:
 
 def check_two_ranks(subject: Subject, case: Case) -> Details:
     require_two_devices(subject)
-    return hold_engine(subject, _usual_case(subject, case), _all_fusions(subject) | {"tensor_parallel_size": 2})
+    return hold_engine(subject, usual_case(subject, case), _all_fusions(subject) | {"tensor_parallel_size": 2})

@@ -55,7 +55,9 @@ def _compare(ours: Rig, theirs: Rig, found: Found, spans: Spans) -> None:
             raise Failed(f"the op's reference gives {list(one.shape)} {one.dtype}, and its shape rule gives {spec}")
     scale = theirs.constant(found.site.args.get("scale"))
     scheme = found.site.args.get("scheme")
-    assert_agree(actual, expected, rounding_step(found), scheme, scale.cpu() if hasattr(scale, "cpu") else None)
+    assert_agree(
+        actual, expected, rounding_step(found.plan, found.site), scheme, scale.cpu() if hasattr(scale, "cpu") else None
+    )
 
 
 def _own(ours: Rig, found: Found, spans: Spans) -> Sequence[Rows]:

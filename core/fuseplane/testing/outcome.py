@@ -6,6 +6,7 @@ from typing import Any, Literal, TypeAlias
 
 Status: TypeAlias = Literal["passed", "failed", "skipped", "unreached"]
 Details: TypeAlias = dict[str, Any]  # what a check that passed adds to the report
+OUT_OF_TIME = "the time is up; go on with --resume, or raise --time-limit"
 
 
 class Failed(Exception):
@@ -24,6 +25,7 @@ class Unreached(Exception):
 class Check:
     name: str
     run: Callable[[], Details]
+    must_be_reached: bool = False  # it is of a built-in kernel, for which the kit must have a case
 
 
 @dataclass(frozen=True)

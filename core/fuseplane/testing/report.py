@@ -8,6 +8,7 @@ from contextlib import suppress
 from dataclasses import asdict, replace
 from datetime import UTC, datetime
 from functools import cache, partial
+from hashlib import sha256
 from importlib.metadata import PackageNotFoundError, distribution
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -24,13 +25,22 @@ FORMAT = 1
 
 def pin_sources(subject: "Subject") -> None:
     """Before the run, so that an edit made during it is not taken as checked."""
+    subject.plugins.fingerprint()
+    _commit()
     subject.cells = [replace(cell, source=cell.source and partial(str, cell.source())) for cell in subject.cells]
 
 
 def make_report(
-    subject: "Subject", results: Sequence[Result], versions: Mapping[str, str], seconds: float
+    subject: "Subject",
+    results: Sequence[Result],
+    versions: Mapping[str, str],
+    seconds: float,
+    pending: Sequence[str] = (),
 ) -> dict[str, Any]:
+    """`pending` names the chosen checks that have not ended."""
     device, settings = subject.device, subject.settings
+    ran = [] if subject.is_emulated else [cell for cell in subject.cells if _ran(subject, cell, results, pending)]
+    own_versions = {"python": platform.python_version(), "fuseplane": fuseplane.__version__}
     return {
         "format": FORMAT,
         "platform": device.platform,
@@ -39,12 +49,13 @@ def make_report(
         "emulated": subject.is_emulated,
         "libraries": sorted(device.libraries),
         "commit": _commit(),
+        "source": sha256(repr(subject.plugins.fingerprint()).encode()).hexdigest()[:16],
         "date": datetime.now(UTC).date().isoformat(),
-        "versions": {"python": platform.python_version(), "fuseplane": fuseplane.__version__}
-        | dict(sorted(versions.items())),
-        "settings": settings.model_dump(mode="json", exclude_defaults=True, exclude={"report"}),
+        "versions": own_versions | dict(sorted(versions.items())),
+        "settings": settings.model_dump(mode="json", exclude_defaults=True, exclude={"report", "resume"}),
         "seconds": round(seconds, 1),
-        "ran": [] if subject.is_emulated else [_entry(cell) for cell in subject.cells if _ran(subject, cell, results)],
+        "ran": [_entry(cell) for cell in ran],
+        "pending": list(pending),
         "checks": [{name: value for name, value in asdict(one).items() if value or value == 0} for one in results],
     }
 
@@ -86,16 +97,18 @@ def _entry(cell: Cell) -> dict[str, Any]:
     }
 
 
-def _ran(subject: "Subject", cell: Cell, results: Sequence[Result]) -> bool:
-    """Its check passed on the kernel that it names, and no other check of that kernel failed."""
+def _ran(subject: "Subject", cell: Cell, results: Sequence[Result], pending: Sequence[str]) -> bool:
+    """Its check passed on the kernel that it names, and no other check of that kernel failed or has yet to end."""
     own = next((one for one in results if one.name == f"cell/{cell.flag}/{cell.variant}"), None)
     if own is None or own.status != "passed":
         return False
     if cell.kernel in {kernel.name for kernel in subject.kernels} and cell.kernel not in own.details["kernels"]:
         return False
-    return not any(one.status == "failed" and cell.kernel in one.name.split("/") for one in results)
+    doubts = [*pending, *(one.name for one in results if one.status == "failed")]
+    return not any(cell.kernel in name.split("/") for name in doubts)
 
 
+@cache
 def _commit() -> str | None:
     """Of the checkout that this runs from, or else the one that it was installed from."""
 

@@ -21,15 +21,17 @@ from fuseplane.backend import (
     LinearWeight,
     Parameter,
     Runtime,
+    Site,
     TensorSpec,
 )
 from fuseplane.compiler.graph import output_specs
+from fuseplane.compiler.plan import Plan
 from fuseplane.loading.dummy import RandomSource
 from fuseplane.loading.weights import Weight, load_weights
 from fuseplane.reference.attention import REFERENCE_ATTENTION
 from fuseplane.reference.emulation import emulated_linear
 from fuseplane.testing import steps
-from fuseplane.testing.compare import INNER_ROUNDING, ROUNDING, has_same_bits
+from fuseplane.testing.compare import FP8_ACCUMULATOR, INNER_ROUNDING, ROUNDING, has_same_bits
 from fuseplane.testing.outcome import Failed
 from fuseplane.testing.pages import Pages, held_by_fp8, scattered
 from fuseplane.testing.search import Found
@@ -190,16 +192,15 @@ def _vocab_size(found: Found) -> int:
     return found.plan.graph.output_node().all_input_nodes[0].meta["spec"].width
 
 
-def rounding_step(found: Found) -> float:
+def rounding_step(plan: Plan, site: Site) -> float:
     """The coarsest that a right kernel may meet at this site."""
-    plan, args = found.plan, found.site.args
-    step = ROUNDING[plan.cache.dtype]
+    step, args = ROUNDING[plan.cache.dtype], site.args
     if "cache" in args and plan.cache.fp8:
         step = INNER_ROUNDING["fp8"]
     for weight in args.values():
         if isinstance(weight, LinearWeight):
             step = max(step, weight_step(weight, plan.selector.linear(weight).chosen))
-    return step * (2 if found.op is ops.experts else 1)
+    return step * (2 if site.op == ops.experts.name else 1)
 
 
 def quantises_for_itself(weight: LinearWeight) -> bool:
@@ -209,11 +210,14 @@ def quantises_for_itself(weight: LinearWeight) -> bool:
 
 
 def weight_step(weight: LinearWeight, kernel: LinearKernel) -> float:
-    if weight.num_experts and (scheme := kernel.consumes(weight)):
+    scheme = kernel.consumes(weight)
+    if scheme and weight.num_experts:
         return max(INNER_ROUNDING[scheme.element], INNER_ROUNDING["fp8"])
+    if scheme and scheme.element == "fp8":
+        return max(ROUNDING[weight.dtype], FP8_ACCUMULATOR)
     # Beside integer weights, a kernel may round 16-bit activations to 8 bits.
     may_round = weight.scheme and "int" in weight.scheme.element and weight.dtype.itemsize == 2
-    return INNER_ROUNDING["int8"] if may_round and not kernel.consumes(weight) else ROUNDING[weight.dtype]
+    return INNER_ROUNDING["int8"] if may_round and not scheme else ROUNDING[weight.dtype]
 
 
 def describe(found: Found) -> str:

@@ -12,9 +12,12 @@ from queue import Empty, LifoQueue
 from tempfile import TemporaryDirectory
 from typing import Any, Self
 
+import torch
+
 from fuseplane.distributed.child import Child
 from fuseplane.testing import worker
-from fuseplane.testing.outcome import Result
+from fuseplane.testing.outcome import OUT_OF_TIME, Result
+from fuseplane.testing.progress import Watchdog
 from fuseplane.testing.settings import CheckSettings
 from fuseplane.testing.subject import Subject
 from fuseplane.testing.suite import all_checks, choose
@@ -31,7 +34,7 @@ class Process:
         defaults = {"FUSEPLANE_LOGGING_LEVEL": "ERROR"} | ({"OMP_NUM_THREADS": str(num_threads)} if num_threads else {})
         with self._log.open("wb") as log:
             self._child = Child(worker.__name__, self._folder.name, defaults=defaults, log=log)
-        self.connection = self._child.connection
+        self.pid, self.connection = self._child.pid, self._child.connection
         self.send((settings, rank))
 
     def send(self, message: Any) -> None:
@@ -65,25 +68,24 @@ class Session:
             with self.subject.runtime():  # raises if there is no emulator
                 pass
         self.settings = settings.model_copy(update={"platform": self.subject.device.platform})
-        self.names = choose(list(all_checks(self.subject)), settings)
-        self.versions: dict[str, str] = {}
+        self.all_names = list(all_checks(self.subject))
+        self.names = choose(self.all_names, settings)
+        self.versions = {"torch": str(torch.__version__)}
         self._idle: LifoQueue[Process] = LifoQueue()
         self._living: set[Process] = set()
         self._num_threads = 1 if self.subject.is_emulated else None
         self._is_closed = False
 
-    def run_all(self) -> Iterator[Result]:
-        """Each result as it comes. Timings come last, and run alone."""
+    def run_all(self, names: Sequence[str]) -> Iterator[Result]:
+        """Starts them in order, and gives each result as it comes. Timings come last, and run alone."""
         begin, cores = time.monotonic(), _num_cores()
         usual = self.subject.effort(cores, cores * 3 // 4, 1)
         jobs = self.settings.jobs or max(
             1, min(usual, _MOST_JOBS, self.subject.running_device.memory_bytes // _BYTES_FOR_A_JOB)
         )
         self._num_threads = max(1, cores // jobs) if jobs > 1 else self._num_threads
-        timings = [name for name in self.names if name.startswith("timing/")]
-        # A level may compile for a minute, so those start first.
-        others = [name for name in self.names if name not in timings]
-        others.sort(key=lambda name: jobs > 1 and not name.startswith("level/"))
+        timings = [name for name in names if name.startswith("timing/")]
+        others = [name for name in names if name not in timings]
         pool = ThreadPoolExecutor(jobs)
         try:
             yield from (done.result() for done in as_completed([pool.submit(self.run, name) for name in others]))
@@ -99,13 +101,13 @@ class Session:
             self._end(*self._living)
         for name in timings:
             is_late = time.monotonic() - begin > self.settings.time_limit
-            yield Result(name, "skipped", "the time is up; raise --time-limit") if is_late else self.run(name)
+            yield Result(name, "skipped", OUT_OF_TIME) if is_late else self.run(name)
 
     def run(self, name: str) -> Result:
         begin, process = time.monotonic(), self._take()
         result = self._ask(name, [process])
         # After a failure, nothing in that process or on its device can be trusted.
-        if result and (result.status == "failed" or name.startswith("timing/decode")):
+        if result and result.status == "failed":
             self._end(process)
         else:
             self._idle.put(process)
@@ -133,10 +135,15 @@ class Session:
         waiting, results, tried = {one.connection: one for one in processes}, [], ""
         if len(processes) == 1:
             processes[0].send(name)
+        timeout = self.settings.timeout
+        watchdog = Watchdog([one.pid for one in processes], timeout)
         while waiting:
-            ready: list[Any] = wait(list(waiting), self.settings.timeout)
+            ready: list[Any] = wait(list(waiting), watchdog.seconds_to_poll)
             if not ready:
-                return Result(name, "failed", f"it made no progress for {self.settings.timeout:g} s (timeout){tried}")
+                if watchdog.has_hung():
+                    return Result(name, "failed", f"it made no progress for {timeout:g} s (--timeout){tried}")
+                continue
+            watchdog.hear()
             try:
                 kind, *rest = ready[0].recv()
             except (EOFError, OSError):
@@ -149,7 +156,7 @@ class Session:
                 for process in processes:
                     process.send(rest[0])
                     process.send(name)
-            else:
+            elif kind == worker.DONE:
                 self.versions |= rest[1]
                 if rest[0].status != "passed":
                     return rest[0]

@@ -21,11 +21,12 @@ class CheckSettings(Settings):
     skip: list[str] = Field([], description="checks to leave out, in the same way")
     sample: int | None = Field(None, ge=1, description="run only this many, spread over the kinds of check")
     seed: int = Field(0, ge=0, lt=1 << 31, description="decides the odd sizes, the inputs and the sample")
-    timing: bool | None = Field(None, description="also time kernels and decoding; by default unless on the host")
+    timing: bool | None = Field(None, description="also time kernels and engines; by default unless on the host")
     time_limit: float = Field(420, gt=0, description="seconds into the run after which no timing is started")
-    timeout: float = Field(300, gt=0, description="seconds after which a check that makes no progress has hung")
+    timeout: float = Field(60, gt=0, description="seconds after which a check that makes no progress has hung")
     jobs: int | None = Field(None, ge=1, le=256, description="checks at once; by default most cores, or 1 on a CPU")
     report: Path | None = Field(None, description="where the report goes; by default fuseplane-check-PLATFORM.json")
+    resume: bool = Field(False, description="keep the results that the report has, and run the other checks")
 
     @field_validator("without", "only", "skip", mode="before")
     @classmethod

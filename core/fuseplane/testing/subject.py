@@ -57,6 +57,7 @@ class Subject:
         own = [Case(folder, dtype=dtype) for folder in settings.model for dtype in DTYPES]
         self.cases, self.few_cases = (*own, *CASES), (*own, *FEW)
         self.trying: Callable[[str], None] = lambda _: None  # told of each input before it runs, in case of a crash
+        self.progress: Callable[[], None] = lambda: None  # told that a long trial has not hung
         self.group: Group | None = None  # where this process is one of two ranks
         self._plans: dict[tuple[Case, Variation], Plan | None] = {}
         self._folders: dict[Case, Path] = {}
@@ -122,6 +123,7 @@ class Subject:
     def plan(self, case: Case, variation: Variation) -> Plan | None:
         """None where the case cannot be had: its sizes do not divide, or the platform refuses one of its settings."""
         if (case, variation) not in self._plans:
+            self.progress()
             device, plugins = self.device, _varied(self.plugins, variation)
             if variation.assumes_libraries:
                 device = replace(device, libraries=device.libraries | self.missing_libraries)

@@ -4,13 +4,13 @@ import random
 from collections.abc import Iterator, Sequence
 from fnmatch import fnmatchcase
 from functools import partial
-from itertools import chain, zip_longest
+from itertools import chain, product, zip_longest
 from pathlib import Path
 from typing import Any
 
 from fuseplane.backend import CUDAGraphMode
 from fuseplane.errors import SettingsError, suggest
-from fuseplane.testing import engines, linear, timing
+from fuseplane.testing import engine_timing, engines, inductor, linear, timing
 from fuseplane.testing.attention import ASPECTS, check_attention
 from fuseplane.testing.cases import FAMILIES, Case
 from fuseplane.testing.cells import check_cell
@@ -24,17 +24,29 @@ _MODELS = (
     *(Case(family) for family in FAMILIES),
     *(Case("Llama", scheme) for scheme in ("fp8_static", "fp8_token", "fp8_group", "int8_token", "int4", "nvfp4")),
     Case("DeepseekV3", "fp8_group"),
+    Case("DeepseekV3", "nvfp4"),
+    *(Case("Qwen3Moe", scheme) for scheme in ("fp8_static", "int8_token", "int4")),
     Case("GptOss", "mxfp4"),
 )
+# What says the most about a new machine starts first. The other levels follow, for they compile the longest.
+_FIRST = ("level/0", "capture/FULL_AND_PIECEWISE", "inductor/piece", "level/2", "level/1", "level/3")
+_HOOKS = ("fuseplane_kernels", "fuseplane_linear_kernels", "fuseplane_attention_backends")
 
 
 def all_checks(subject: Subject) -> dict[str, Check]:
+    """In the order in which they start."""
     checks: dict[str, Check] = {}
+    built_in = {_label(one) for hook in _HOOKS for one in subject.plugins.built_in(hook, subject.device)}
     for stem, function, *args in _declared(subject):
         # Two declarations may share a name.
         name = next(one for one in (stem, *(f"{stem}/{count}" for count in range(2, 999))) if one not in checks)
-        checks[name] = Check(name, partial(function, subject, *args))
-    return checks
+        is_built_in = bool(args) and _label(args[0]) in built_in
+        checks[name] = Check(name, partial(function, subject, *args), must_be_reached=is_built_in)
+    return {name: checks[name] for name in _FIRST if name in checks} | checks
+
+
+def _label(declared: Any) -> tuple[type, str | None]:
+    return type(declared), getattr(declared, "name", None)
 
 
 def _declared(subject: Subject) -> Iterator[tuple[Any, ...]]:
@@ -66,13 +78,17 @@ def _declared(subject: Subject) -> Iterator[tuple[Any, ...]]:
     yield "collectives/group", check_group
     yield from ((f"collectives/{one}", engines.check_two_ranks, Case(one)) for one in ("Llama", "DeepseekV3"))
     yield from ((f"level/{level}", engines.check_level, level) for level in range(4))
+    compiler = subject.plugins.first("fuseplane_compiler", subject.device)
+    if not subject.is_emulated and (compiler.takes_leftovers if compiler else not subject.device.uses_host_memory):
+        yield "inductor/piece", inductor.check_piece
     for case in (*_MODELS, *map(Case, subject.settings.model)):
         yield f"model/{Path(case.family).name}/{case.scheme}", engines.check_model, case
     yield "engine/prompt_logprobs", engines.check_prompt_logprobs
     yield from ((f"engine/preemption/{mode}", engines.check_preemption, mode) for mode in ("recompute", "swap"))
 
     if subject.settings.timing or (subject.settings.timing is None and not subject.device.uses_host_memory):
-        yield from ((f"timing/decode/{shape}", timing.time_decode, shape) for shape in timing.SHAPES)
+        for scheme, shape in product(engine_timing.SCHEMES, engine_timing.SHAPES):
+            yield f"timing/engine/{shape}/{scheme}", engine_timing.time_engine, shape, scheme
         for backend in subject.backends:
             yield f"timing/attention/{backend.name}", timing.time_attention, backend
         for packer in subject.linear_kernels:

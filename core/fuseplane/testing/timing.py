@@ -1,6 +1,5 @@
-"""Times, beside PyTorch's and transformers'. They are reported, and none is a reason to fail."""
+"""Kernels' times, beside PyTorch's. They are reported, and none is a reason to fail."""
 
-import gc
 import time
 from collections.abc import Callable
 from dataclasses import replace
@@ -14,13 +13,10 @@ from torch.nn import functional
 
 from fuseplane import ops
 from fuseplane.backend import AttentionBackend, AttentionLayer, Kernel, LinearKernel, Runtime
-from fuseplane.llm import LLM
 from fuseplane.reference.attention import REFERENCE_ATTENTION, ReferenceCache
 from fuseplane.reference.linear import ReferenceLinear
-from fuseplane.sampling_params import SamplingParams
 from fuseplane.testing import attention, linear, steps
-from fuseplane.testing.cases import Case
-from fuseplane.testing.outcome import Details, Skipped
+from fuseplane.testing.outcome import Details
 from fuseplane.testing.pages import Pages
 from fuseplane.testing.ranks import require_two_ranks
 from fuseplane.testing.rig import Rig, describe, describe_weight
@@ -28,9 +24,6 @@ from fuseplane.testing.search import find_sites, sites_in
 from fuseplane.testing.steps import Spans, StepWriter
 from fuseplane.testing.subject import Subject
 
-_WIDTHS = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")
-SHAPES = {"1B": (2048, 8192, 16, 32, 8), "8B": (4096, 14336, 32, 32, 8)}  # Llama 3.2's and 3.1's
-_SHRUNK = {"1B": (128, 128, 1, 2, 1), "8B": (256, 256, 2, 2, 1)}  # under emulation
 _REPEATS = 20
 
 
@@ -70,10 +63,11 @@ def _torch_linear(kernel: LinearKernel) -> LinearKernel:
     return replace(kernel, pack=lambda spec, parts, runtime: TorchLinear(spec, parts, runtime, kernel.consumes(spec)))
 
 
-def _seconds(subject: Subject, runtime: Runtime, call: Callable[[], object]) -> float:
-    """Of one call from Python, in a run of them. Every rank makes as many."""
+def seconds_per_call(subject: Subject, runtime: Runtime, call: Callable[[], object]) -> float:
+    """Of one call in a run of them. Every rank makes as many."""
 
     def timed(count: int) -> float:
+        subject.progress()
         begin = time.perf_counter()
         for _ in range(count):
             call()
@@ -87,6 +81,19 @@ def _seconds(subject: Subject, runtime: Runtime, call: Callable[[], object]) -> 
     return median(timed(count) for _ in range(3))
 
 
+def _microseconds(subject: Subject, runtime: Runtime, call: Callable[[], object]) -> tuple[float, bool]:
+    """Also whether it was timed inside a graph. From Python, a short kernel shows only the time of its launch."""
+    count = subject.effort(1, _REPEATS, _REPEATS)
+
+    def work() -> None:
+        for _ in range(count):
+            call()
+
+    replay = runtime.record(work)
+    seconds = seconds_per_call(subject, runtime, replay) / count if replay else seconds_per_call(subject, runtime, call)
+    return round(seconds * 1e6, 1), replay is not None
+
+
 def _steps(subject: Subject) -> list[Spans]:
     context, prompt = (32, 4) if subject.is_emulated else (1024, 256)
     return [steps.spans_of((context - 1, context)), steps.spans_of((0, prompt))]
@@ -96,13 +103,18 @@ def _beside(
     subject: Subject, runtime: Runtime, title: str, tried: list[Spans], *sides: Callable[[Spans], Callable[[], object]]
 ) -> Details:
     """A side makes a step ready, and gives the call to time."""
-    times = []
+    times, parts = [], []
     for spans in tried:
         subject.trying(f"{title}\n{steps.describe(spans)}")
-        ours, theirs = (round(_seconds(subject, runtime, side(spans)) * 1e6, 1) for side in sides)
-        times.append({"tokens": len(steps.tokens_of(spans)), "microseconds": ours, "pytorch_microseconds": theirs})
-    summary = "; ".join("at {tokens}: {microseconds} us, PyTorch {pytorch_microseconds}".format(**t) for t in times)
-    return {"input": title.replace("\n", " "), "times": times, "summary": summary}
+        (ours, in_graph), (theirs, theirs_in_graph) = (_microseconds(subject, runtime, side(spans)) for side in sides)
+        count = len(steps.tokens_of(spans))
+        times.append(
+            {"tokens": count, "microseconds": ours, "in_graph": in_graph}
+            | {"pytorch_microseconds": theirs, "pytorch_in_graph": theirs_in_graph}
+        )
+        how = ["" if is_recorded else " (from Python)" for is_recorded in (in_graph, theirs_in_graph)]
+        parts.append(f"at {count}: {ours} us{how[0]}, PyTorch {theirs} us{how[1]}")
+    return {"input": title.replace("\n", " "), "times": times, "summary": "; ".join(parts)}
 
 
 def time_kernel(subject: Subject, kernel: Kernel) -> Details:
@@ -128,7 +140,9 @@ def time_kernel(subject: Subject, kernel: Kernel) -> Details:
 def time_linear(subject: Subject, kernel: LinearKernel) -> Details:
     accepted = linear.accepted_weights(subject, kernel, list(linear.SCHEMES))
     weight = next((one for one in accepted if one.scheme and one.scheme.bits == 4), accepted[0])
-    full = replace(weight, names=weight.names[:1], widths=(4096,), in_features=4096)
+    # On a device, an 8B model's gate and up projections, which no GPU's cache holds between calls.
+    width = 4096 if subject.device.uses_host_memory or weight.num_experts else 28672
+    full = replace(weight, names=weight.names[:1], widths=(width,), in_features=4096)
     weight = weight if subject.is_emulated or kernel.declines(full) else full
     parts, seed = linear.random_parts(weight, subject.settings.seed), subject.settings.seed
     with subject.runtime() as runtime:
@@ -154,80 +168,3 @@ def time_attention(subject: Subject, backend: AttentionBackend) -> Details:
         caches = backend.load(shape.spec, runtime), TorchCache(shape.spec, runtime)
         both = (Pages(one, StepWriter(shape.block_size, runtime.device.torch_device, 2), 0) for one in caches)
         return _beside(subject, runtime, str(shape), _steps(subject), *(partial(ready, pages) for pages in both))
-
-
-def time_decode(subject: Subject, name: str) -> Details:
-    """At batch 1 and the default level, in bfloat16."""
-    sizes = (_SHRUNK if subject.is_emulated else SHAPES)[name]
-    config: dict[str, Any] = dict(zip(_WIDTHS, sizes, strict=True))
-    config |= {"vocab_size": 96 if subject.is_emulated else 128256, "tie_word_embeddings": name == "1B"}
-    config |= {"architectures": ["LlamaForCausalLM"], "max_position_embeddings": 2048}
-    hidden, inner, layers, heads, kv_heads = sizes
-    table = 2 * hidden * config["vocab_size"]
-    read = 2 * layers * hidden * (3 * inner + 2 * hidden + 2 * hidden * kv_heads // heads) + table  # for each token
-    needed, room = 1.25 * (read + table * (name != "1B")) + 4 * table, subject.running_device.memory_bytes
-    if needed > 0.9 * room:
-        raise Skipped(f"it needs {needed / 2**30:.1f} GiB, and the device has {room / 2**30:.1f} GiB free")
-    prompt, count = list(range(1, 5 if subject.is_emulated else 33)), subject.effort(2, 128, 16)
-
-    subject.trying(f"a {name}-shaped Llama")
-    settings = subject.engine_settings(Case("Llama"))
-    settings.update(model=subject.write_model(config), max_num_seqs=1, max_num_batched_tokens=32)
-    with LLM(**settings, num_gpu_blocks_override=64) as llm:
-
-        def generate(tokens: int) -> None:
-            params = SamplingParams(temperature=0, max_tokens=tokens, ignore_eos=True)
-            llm.generate({"prompt_token_ids": prompt}, params, use_tqdm=False)
-
-        llm_rate = _tokens_per_second(subject, generate, count)
-    subject.trying(f"a {name}-shaped Llama in transformers")
-    with subject.runtime() as runtime:
-        bandwidth = _bandwidth(subject, runtime)
-        peer_rate = _tokens_per_second(subject, _transformers(config, prompt, runtime), min(count, 32))
-    share = llm_rate * read / bandwidth
-    return {
-        "input": f"{layers} layers of width {hidden}, {read} bytes read for each token",
-        "tokens_per_second": llm_rate,
-        "transformers_tokens_per_second": peer_rate,
-        "bytes_per_second": bandwidth,
-        "share_of_bandwidth": share,
-        "summary": f"{llm_rate:.1f} tokens/s, transformers {peer_rate:.1f}; {share:.0%} of {bandwidth / 1e9:.1f} GB/s",
-    }
-
-
-def _tokens_per_second(subject: Subject, generate: Callable[[int], object], count: int) -> float:
-    """The prompt's time is taken out."""
-
-    def timed(tokens: int) -> float:
-        begin = time.perf_counter()
-        generate(tokens)
-        return time.perf_counter() - begin
-
-    repeats = subject.effort(1, 3, 3)
-    generate(2)
-    whole, first = (min(timed(tokens) for _ in range(repeats)) for tokens in (count + 1, 1))
-    return count / (whole - first) if whole > first else (count + 1) / whole
-
-
-def _bandwidth(subject: Subject, runtime: Runtime) -> float:
-    """The best of PyTorch's sum, product and copy, on far more than a cache holds."""
-    rows = 64 if subject.is_emulated else int(min(1 << 16, runtime.device.memory_bytes // (8 * 4096 * 4)))
-    source = torch.ones(rows, 4096, device=runtime.device.torch_device)
-    target = torch.zeros_like(source)
-    calls = ((1, source.sum), (1, partial(torch.mv, source, source[0])), (2, partial(target.copy_, source)))
-    return max(passes * source.nbytes / _seconds(subject, runtime, call) for passes, call in calls)
-
-
-def _transformers(config: dict[str, Any], prompt: list[int], runtime: Runtime) -> Callable[[int], object]:
-    from transformers import AutoModelForCausalLM, LlamaConfig
-
-    gc.collect()
-    with torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(LlamaConfig(**config), dtype=torch.bfloat16)
-    model = model.to_empty(device=runtime.device.torch_device).eval().requires_grad_(False)
-    model.tie_weights()
-    for tensor in (*model.parameters(), *model.buffers()):
-        tensor.fill_(2**-12)  # values do not change the time, and random ones would take long to make
-    ids = torch.tensor([prompt], device=runtime.device.torch_device)
-    options = {"attention_mask": torch.ones_like(ids), "do_sample": False, "pad_token_id": 0}
-    return lambda tokens: model.generate(ids, max_new_tokens=tokens, min_new_tokens=tokens, **options).tolist()

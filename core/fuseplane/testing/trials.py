@@ -38,6 +38,7 @@ def hold(
     """Raises `Failed`, with the smallest input that fails in the same way. Returns the number of steps that ran."""
 
     def attempt(spans: Spans) -> Exception | None:
+        subject.progress()
         try:
             trial(spans)
         except Skipped:

@@ -18,13 +18,14 @@ from fuseplane.backend import Communicator
 from fuseplane.distributed.group import LOOPBACK, TorchGroup
 from fuseplane.errors import EngineDeadError, brief
 from fuseplane.testing.outcome import Check, Failed, Result, Skipped, Unreached
+from fuseplane.testing.progress import reporter
 from fuseplane.testing.ranks import NeedsTwoRanks
 from fuseplane.testing.subject import Subject, pair_placement
 from fuseplane.testing.suite import all_checks
 from fuseplane.testing.trials import smallest
 
 # The first item of each message to the parent.
-TRYING, DONE, PAIR, PORT = "trying", "done", "pair", "port"
+TRYING, PROGRESS, DONE, PAIR, PORT = "trying", "progress", "done", "pair", "port"
 
 
 def run_check(check: Check, last_input: Callable[[], str] = str) -> Result:
@@ -32,8 +33,10 @@ def run_check(check: Check, last_input: Callable[[], str] = str) -> Result:
         return Result(check.name, "passed", details=check.run())
     except NeedsTwoRanks:
         raise
-    except (Skipped, Unreached) as error:
-        return Result(check.name, "skipped" if isinstance(error, Skipped) else "unreached", str(error))
+    except Skipped as error:
+        return Result(check.name, "skipped", str(error))
+    except Unreached as error:
+        return Result(check.name, "failed" if check.must_be_reached else "unreached", str(error))
     except Failed as error:
         return Result(check.name, "failed", f"{error}{_place(error.__cause__)}")
     except Exception as error:
@@ -55,10 +58,10 @@ def _versions() -> dict[str, str]:
     return {name: str(version) for name, version in found.items() if isinstance(version, str)}
 
 
-def _join(subject: Subject, rank: int, connection: Connection) -> None:
+def _join(subject: Subject, rank: int, connection: Connection, send: Callable[..., None]) -> None:
     listener = None if rank else socket.create_server((LOOPBACK, 0))
     if listener:
-        connection.send((PORT, listener.getsockname()[1]))
+        send(PORT, listener.getsockname()[1])
     named = None if subject.is_emulated else subject.plugins.first("fuseplane_communicator", subject.device)
     address, placement = (LOOPBACK, connection.recv()), pair_placement(rank)
     with subject.runtime(placement):
@@ -75,23 +78,31 @@ def serve(connection: Connection, scratch: Path) -> None:
     faulthandler.enable()
     threading.Thread(target=_follow_parent, args=[os.getppid()], daemon=True).start()
     settings, rank = connection.recv()
+    pid, lock = os.getpid(), threading.RLock()
+
+    def send(*message: object) -> None:
+        if os.getpid() == pid:  # and not in a compiler's forked worker
+            with lock:
+                connection.send(message)
+
+    progress = reporter(partial(send, PROGRESS))
     subject, tried = Subject(settings, scratch), [""]
     checks = all_checks(subject)
     gc.freeze()  # closing an engine collects garbage, which would walk all of PyTorch each time
 
     def trying(description: str) -> None:
         tried[0] = description
-        connection.send((TRYING, description))
+        send(TRYING, description)
 
-    subject.trying = trying
+    subject.trying, subject.progress = trying, progress
     if rank is not None:
-        _join(subject, rank, connection)
+        _join(subject, rank, connection, send)
     while True:
         name, tried[0] = connection.recv(), ""
         try:
-            connection.send((DONE, run_check(checks[name], partial(tried.__getitem__, 0)), _versions()))
+            send(DONE, run_check(checks[name], partial(tried.__getitem__, 0)), _versions())
         except NeedsTwoRanks:
-            connection.send((PAIR,))
+            send(PAIR)
 
 
 if __name__ == "__main__":
