@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING, Any
 from fuseplane.collector import paused_collector
 
 if TYPE_CHECKING:
+    from fuseplane.engine_args import AsyncEngineArgs as AsyncEngineArgs
+    from fuseplane.engine_args import EngineArgs as EngineArgs
     from fuseplane.errors import FuseplaneError as FuseplaneError
     from fuseplane.inputs import TextPrompt as TextPrompt
     from fuseplane.inputs import TokensPrompt as TokensPrompt
@@ -16,17 +18,17 @@ if TYPE_CHECKING:
     from fuseplane.sampling_params import BeamSearchParams as BeamSearchParams
     from fuseplane.sampling_params import SamplingParams as SamplingParams
     from fuseplane.sampling_params import StructuredOutputsParams as StructuredOutputsParams
-    from fuseplane.serving.async_llm import AsyncEngineArgs as AsyncEngineArgs
     from fuseplane.serving.async_llm import AsyncLLM as AsyncLLM
 
 __version__ = "0.1.0"
 
 # Imported on first use, so that `import fuseplane` and `fuseplane --help` stay quick.
 _MODULES = {
-    "AsyncEngineArgs": "serving.async_llm",
+    "AsyncEngineArgs": "engine_args",
     "AsyncLLM": "serving.async_llm",
     "BeamSearchParams": "sampling_params",
     "CompletionOutput": "outputs",
+    "EngineArgs": "engine_args",
     "FuseplaneError": "errors",
     "LLM": "llm",
     "RequestOutput": "outputs",

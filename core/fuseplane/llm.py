@@ -16,6 +16,7 @@ from fuseplane.engine.engine import Engine
 from fuseplane.engine.forking import note_thread_pool, require_owner
 from fuseplane.engine.request import Request
 from fuseplane.engine.stats import EngineStats
+from fuseplane.engine_args import EngineArgs
 from fuseplane.errors import FuseplaneError, RequestError
 from fuseplane.inputs import Prompt
 from fuseplane.log import configure_logging
@@ -37,6 +38,10 @@ class LLM:
         self._lock = threading.Lock()
         self._was_interrupted = False
         self._pid = os.getpid()
+
+    @classmethod
+    def from_engine_args(cls, engine_args: EngineArgs) -> Self:
+        return cls(**vars(engine_args))
 
     @property
     def engine(self) -> Engine:

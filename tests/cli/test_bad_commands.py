@@ -29,7 +29,7 @@ def assert_refused(result, cause):
         ("generate MODEL --model other --prompt a", "two models"),
         ("generate /no/such/folder --prompt a", "does not exist"),
         ("generate MODEL --promt a", "did you mean --prompt"),
-        ("generate MODEL --prompt a --max-token=3", "did you mean --max-tokens"),
+        ("generate MODEL --prompt a --max-tokns=3", "did you mean --max-tokens"),
         ("generate MODEL --prompt a --max-tokens", "--max-tokens"),
         ("generate MODEL --prompt a --max-tokens many", "max_tokens"),
         ("generate MODEL --prompt a --temperature nan", "temperature"),
@@ -60,11 +60,16 @@ def test_a_bad_command_line(command, tiny_llama, line, cause):
     [
         (b"max_tokens: [", "not valid YAML"),
         (b"- 1", "no settings"),
-        (b"max_token: 3", "did you mean max_tokens"),
+        (b"max_tokns: 3", "did you mean max_tokens"),
         (b"max_tokens: 3\nmax-tokens: 4", "line 2"),
         (b"prompt: \xe9", "UTF-8"),
         (b"top_p: 2", "top_p"),
-        (b"seed: 2024-13-45", "not valid YAML"),
+        (b"seed: 2024-13-45", "seed"),
+        (b"hf-overrides: {day: 2024-13-45}", "not valid YAML"),
+        (b"? [a]\n: 1", "not valid YAML"),
+        (b"hf-overrides: '{'", "JSON"),
+        (b"no-enable-prefix-caching: maybe", "true or false"),
+        (b"no-enable-prefix-caching: true\nenable-prefix-caching: true", "is given too"),
     ],
 )
 def test_a_bad_settings_file(command, tiny_llama, tmp_path, content, cause):

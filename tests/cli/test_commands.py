@@ -45,8 +45,9 @@ def test_every_setting_is_a_flag(command, capsys):
     with pytest.raises(SystemExit):
         command("generate", "--help")
     text = capsys.readouterr().out
+    hidden = ["fit_max_model_len", "output_kind"]  # what --max-model-len auto sets, and AsyncLLM's
     names = (*EngineSettings.model_fields, *SamplingParams.model_fields)
-    assert [name for name in names if f"--{name.replace('_', '-')}" not in text] == ["output_kind"]  # AsyncLLM's
+    assert [name for name in names if f"--{name.replace('_', '-')}" not in text] == hidden
 
 
 def test_streamed_whole_and_python_results_agree(command, llm, tiny_llama):

@@ -9,10 +9,10 @@ from pathlib import Path
 from types import NoneType, UnionType
 from typing import Any, Literal, NoReturn, TypeAlias, Union, get_args, get_origin
 
+from pydantic import TypeAdapter, ValidationError
 from pydantic.fields import FieldInfo
 
-from fuseplane.cli.vllm_flags import lacking
-from fuseplane.config import CompilationConfig, EngineSettings
+from fuseplane.config import CompilationConfig, EngineSettings, vllm
 from fuseplane.config.base import Settings
 from fuseplane.config.files import read_yaml
 from fuseplane.config.nesting import GROUPS, merge, nest
@@ -25,25 +25,43 @@ _SHORT_FLAGS = {
     "quantization": ["-q"],
     "optimization_level": ["-O"],
     "compilation_config": ["-cc", "--cc"],
+    "speculative_config": ["-sc"],
+    **{name: [f"-{short}"] for short, name in vllm.SHORT_NAMES.items()},
 }
 _WORDS = {"True": True, "False": False, "None": None}
 _BOUNDS = {"gt": "above", "ge": "at least", "le": "at most"}
 
 
 class Parser(argparse.ArgumentParser):
-    """Takes underscores for hyphens, and reports a mistake in one sentence."""
+    """Takes underscores for hyphens and the start of a flag for the whole, and reports a mistake in one sentence."""
 
     def __init__(self, **options: Any) -> None:
         super().__init__(allow_abbrev=False, argument_default=argparse.SUPPRESS, **options)
+        self.set_defaults(parser=self)
+
+    def flag_for(self, word: str) -> str:
+        """The flag that `--word` means, or that spelling itself if it means none or several."""
+        flag, known = "--" + word.replace("_", "-"), self._option_string_actions
+        longer = [one for one in known if one.startswith(flag) and "=" not in one]
+        return longer[0] if len(longer) == 1 and flag not in known and self._subparsers is None else flag
+
+    def setting_for(self, key: str) -> str:
+        """For a settings file's key. The off form of a switch keeps its `no_`."""
+        flag = f"-{key}" if f"-{key}" in self._option_string_actions else self.flag_for(key)
+        action = self._option_string_actions.get(flag)
+        is_off = isinstance(action, argparse.BooleanOptionalAction) and flag.startswith("--no-")
+        return "no_" * is_off + action.dest if action else key.replace("-", "_")
 
     def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
-        words = args and [re.sub(r"^--\w[\w-]*(?=$|=)", lambda flag: flag[0].replace("_", "-"), word) for word in args]
+        words = args and [
+            re.sub(r"^--(\w[\w-]*)(?=$|[=.])", lambda flag: self.flag_for(flag[1]), word) for word in args
+        ]
         namespace, unknown = super().parse_known_args(words and list(self._undotted(words)), namespace)
         for word in unknown:
             if word.startswith("-"):
                 flag = re.split(r"[=.]", word)[0]
                 remedy = suggest(flag, self._option_string_actions, f"see {self.prog} --help")
-                raise SettingsError(lacking(flag) or f"{flag} is not a flag of {self.prog}; {remedy}")
+                raise SettingsError(f"{flag} is not a flag of {self.prog}; {remedy}")
         if unknown:
             self.error(f"{unknown[0]!r} was not expected here")
         return namespace, []
@@ -55,7 +73,7 @@ class Parser(argparse.ArgumentParser):
             name, equals, text = word.partition("=")
             flag, dot, path = name.partition(".")
             action = self._option_string_actions.get(flag.replace("_", "-"))
-            if not dot or action is None or action.type is not _json:
+            if not dot or action is None or action.type not in (_json, _literal):
                 yield word
                 continue
             if not equals and (text := next(rest, "--")).startswith("--"):
@@ -84,12 +102,22 @@ def add_command(
     for title, model in groups.items():
         add_flags(parser, title, model, defaults=defaults)
     add_flags(parser, "engine", EngineSettings, defaults=defaults)
+    _add_vllm_flags(parser)
     parser.epilog = f"Inside -cc: {', '.join(_dotted_names(CompilationConfig))}. `fuseplane explain` shows each value."
     return parser
 
 
+def _add_vllm_flags(parser: Parser) -> None:
+    for name, absent in vllm.ENGINE_AND_SERVER.items():
+        form: Any = {"action": argparse.BooleanOptionalAction} if absent.is_switch else {"type": _literal}
+        form |= {"nargs": "+"} if name in vllm.LISTS else {}
+        flags = *_SHORT_FLAGS.get(name, []), "--" + name.replace("_", "-")
+        parser.add_argument(*flags, dest=name, help=argparse.SUPPRESS, **form)
+    parser.add_argument("--device", dest="platform", help=argparse.SUPPRESS)
+
+
 def add_flags(
-    parser: Parser,
+    parser: argparse.ArgumentParser,
     title: str,
     model: type[Settings],
     only: Collection[str] | None = None,
@@ -101,7 +129,10 @@ def add_flags(
         flag = "--" + name.replace("_", "-")
         if flag not in parser._option_string_actions and (only is None or name in only):
             about = _help(field, (defaults or {}).get(name, field.default))
-            group.add_argument(*_SHORT_FLAGS.get(name, []), flag, dest=name, help=about, **_form(name, field))
+            form = _form(name, field)
+            if form.get("action") is _AddLayer and not isinstance(parser, Parser):  # a script reads its value as it is
+                del form["action"]
+            group.add_argument(*_SHORT_FLAGS.get(name, []), flag, dest=name, help=about, **form)
             for word in _switch_words(field):
                 group.add_argument(f"{flag}={word}", dest=name, action="store_const", const=word, help=f"see {flag}")
 
@@ -121,12 +152,9 @@ def read_settings(
     args: argparse.Namespace, *models: type[Settings], defaults: Mapping[str, Any] | None = None
 ) -> list[dict[str, Any]]:
     """Each model's validated values: the command's own defaults, then the file's, then the flags'."""
-    known = {name for model in models for name in _fields(model)}
-    given = read_yaml(args.config) if "config" in args else {}
-    for name in given.keys() - known:
-        remedy = suggest(name, known, "see --help")
-        raise SettingsError(lacking(name) or f"{name} in {args.config} is not a setting; {remedy}")
-    given = {**(defaults or {}), **{name: value for name, value in given.items() if value is not None}}
+    names = [[*_fields(model), *getattr(model, "absent", ())] for model in models]
+    known = {name for own in names for name in own}
+    given = {**(defaults or {}), **(_file_values(args.config, args.parser, known) if "config" in args else {})}
     given = flag_values(args, known, given)
     if "model_argument" in args:
         if getattr(args, "model", args.model_argument) != args.model_argument:
@@ -134,10 +162,40 @@ def read_settings(
         given["model"] = args.model_argument
     if EngineSettings in models and "model" not in given:
         raise SettingsError("no model is given; put a folder or a hub name after the command")
-    chosen = [{name: given[name] for name in _fields(model) if name in given} for model in models]
+    chosen = [{name: given[name] for name in own if name in given} for own in names]
+    causes = []
     for model, values in zip(models, chosen, strict=True):
-        model(**values)
+        try:
+            model(**values)
+        except SettingsError as error:
+            causes.append(str(error))
+    if causes:
+        raise SettingsError(". ".join(dict.fromkeys(causes)))
     return chosen
+
+
+def _file_values(path: Path, parser: Parser, known: Collection[str]) -> dict[str, Any]:
+    """As their flags would give them. A key with no value is as if absent, except that a server's key is then empty."""
+    values, stored = {}, read_yaml(path, parser.setting_for)
+    actions = {action.dest: action for action in parser._actions if action.dest in known}
+    for key, value in stored.items():
+        if (name := key.removeprefix("no_")) not in actions:
+            raise SettingsError(f"{key} in {path} is not a setting; {suggest(key, known, 'see --help')}")
+        try:
+            if name != key and name in stored:
+                raise ValueError(f"{name} is given too")
+            if name != key:
+                value = False if value is not None and TypeAdapter(bool).validate_python(value) else None
+            elif isinstance(value, str) and actions[name].type in (_json, _literal):
+                value = _json(value) if value.lstrip().startswith("{") else _literal(value)
+        except (ValueError, argparse.ArgumentTypeError) as error:
+            cause = "it should be true or false" if isinstance(error, ValidationError) else error
+            raise SettingsError(f"{key} in {path} is invalid ({cause}); correct it") from None
+        if isinstance(value, str) and actions[name].nargs == "+":
+            value = [value]
+        if value is not None or name == "api_key":
+            values = merge(values, nest(name, value))
+    return values
 
 
 class _Layers(list[Any]):

@@ -7,6 +7,8 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 
 from fuseplane.errors import SettingsError, suggest
 
+_MOST_COMPLAINTS = 8
+
 
 class Settings(BaseModel):
     """Raises `SettingsError` for an unknown name or a bad value. `model_fields_set` holds what the user gave."""
@@ -31,10 +33,20 @@ class Settings(BaseModel):
 
 
 def describe(error: ValidationError, model: type[BaseModel]) -> str:
-    """The first of pydantic's complaints, as one sentence."""
+    """One sentence for each setting that pydantic complains of."""
     problems = error.errors()
     # A misspelt name also leaves the real one missing, and the misspelling is the cause.
-    problem: Mapping[str, Any] = next((one for one in problems if one["type"] == "extra_forbidden"), problems[0])
+    if any(one["type"] == "extra_forbidden" for one in problems):
+        problems = [one for one in problems if one["type"] != "missing"]
+    firsts: dict[Any, Mapping[str, Any]] = {}
+    for problem in problems:
+        firsts.setdefault(problem["loc"][:1], problem)
+    return ". ".join(_sentence(problem, model) for problem in list(firsts.values())[:_MOST_COMPLAINTS]).replace(
+        "?.", "?"
+    )
+
+
+def _sentence(problem: Mapping[str, Any], model: type[BaseModel]) -> str:
     name = ".".join(str(part) for part in problem["loc"])
     match problem["type"]:
         case "extra_forbidden" | "no_such_attribute":

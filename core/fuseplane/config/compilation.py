@@ -4,10 +4,11 @@ import json
 import os
 from collections.abc import Mapping
 from enum import StrEnum
-from typing import Any
+from typing import Any, ClassVar
 
 from pydantic import ConfigDict, Field, TypeAdapter, ValidationError, field_validator, model_validator
 
+from fuseplane.config import vllm
 from fuseplane.config.base import Settings, comma_separated
 from fuseplane.errors import suggest
 
@@ -45,10 +46,11 @@ def op_name(spelling: str) -> str:
     return _OP_ALIASES.get(name, name)
 
 
-class PassConfig(Settings):
+class PassConfig(vllm.VllmSettings):
     """Also takes the flag of any installed backend's own fusion."""
 
     model_config = ConfigDict(extra="allow")
+    absent: ClassVar = vllm.PASSES
 
     fuse_norm_quant: bool | None = Field(None, description="RMSNorm, with any residual add, and quantisation")
     fuse_act_quant: bool | None = Field(None, description="SiLU-multiply and quantisation")
@@ -79,7 +81,7 @@ class PassConfig(Settings):
         return {**values, **{name: _backend_flag(name, values[name]) for name in others}}
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name not in type(self).model_fields:
+        if name not in type(self).model_fields and not name.startswith("_"):
             value = getattr(PassConfig(**{name: value}), name)
         super().__setattr__(name, value)
 
@@ -99,7 +101,10 @@ def _backend_flag(name: str, value: Any) -> bool | None:
 FUSION_FLAGS = tuple(name for name, field in PassConfig.model_fields.items() if field.annotation == bool | None)
 
 
-class CompilationConfig(Settings):
+class CompilationConfig(vllm.VllmSettings):
+    absent: ClassVar = vllm.COMPILATION
+    renamed: ClassVar = {"level": "mode"}
+
     mode: CompilationMode | None = Field(
         None,
         description="VLLM_COMPILE (3) applies the level's fusions and lets Inductor compile; NONE (0) does neither",

@@ -1,18 +1,26 @@
 """The engine's settings. Names are vLLM's wherever it has the setting."""
 
 import os
-from typing import Any, Literal
+import re
+from decimal import Decimal
+from typing import Any, ClassVar, Literal
 
-from pydantic import Field, field_validator
+from pydantic import Field, field_validator, model_validator
 
-from fuseplane.config.base import Settings, comma_separated
+from fuseplane.config import vllm
+from fuseplane.config.base import comma_separated
 from fuseplane.config.compilation import CompilationConfig, KernelConfig, nested_settings
 from fuseplane.config.speculative import SpeculativeConfig
 
 _DTYPE_ALIASES = {"half": "float16", "float": "float32", "bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
+# vLLM's other ways to read safetensors, and to run on one machine.
+_SAME_RESULT = dict.fromkeys(("hf", "fastsafetensors", "instanttensor", "runai_streamer"), "auto") | {"uni": "mp"}
 
 
-class EngineSettings(Settings):
+class EngineSettings(vllm.VllmSettings):
+    absent: ClassVar = vllm.ENGINE_AND_SERVER
+    renamed: ClassVar = {"device": "platform"}
+
     # The model.
     model: str = Field(min_length=1, description="a folder, or a name on the Hugging Face hub")
     revision: str | None = Field(None, description="branch, tag or commit on the hub")
@@ -28,7 +36,11 @@ class EngineSettings(Settings):
         None, description="fp8, int8 or int4 quantises a 16-bit checkpoint as it loads; a quantised one needs nothing"
     )
     load_format: Literal["auto", "safetensors", "dummy"] = Field("auto", description="dummy makes random weights")
-    max_model_len: int | None = Field(None, ge=2, description="most tokens in a sequence; by default the model's limit")
+    max_model_len: int | None = Field(
+        None,
+        ge=2,
+        description="most tokens in a sequence, as 4096 or 4K; by default the model's limit; auto fits the cache",
+    )
     fit_max_model_len: bool = Field(False, exclude=True, description="max_model_len was auto: the cache may lower it")
     hf_overrides: dict[str, Any] = Field({}, description="values that replace those in the model's config.json")
     generation_config: Literal["auto", "vllm"] = Field(
@@ -96,6 +108,27 @@ class EngineSettings(Settings):
     # Reporting.
     disable_log_stats: bool = Field(False, description="log no throughput and cache figures")
 
+    @model_validator(mode="before")
+    @classmethod
+    def _automatic_length(cls, values: Any) -> Any:
+        if isinstance(values, dict) and str(values.get("max_model_len")).strip().lower() in ("auto", "-1"):
+            return values | {"max_model_len": None, "fit_max_model_len": True}
+        return values
+
+    @field_validator("max_model_len", "max_num_batched_tokens", "kv_cache_memory_bytes", mode="before")
+    @classmethod
+    def _with_suffix(cls, value: Any) -> Any:
+        """As in vLLM, 4k is 4,000 and 4K is 4,096."""
+        if isinstance(value, str) and (parts := re.fullmatch(r"(\d+(?:\.\d+)?)([kmgt])", value.strip(), re.IGNORECASE)):
+            number, suffix = parts.groups()
+            return int(Decimal(number) * (1024 if suffix.isupper() else 1000) ** ("kmgt".index(suffix.lower()) + 1))
+        return value
+
+    @field_validator("platform", mode="before")
+    @classmethod
+    def _detected(cls, value: Any) -> Any:
+        return None if value == "auto" else value
+
     @field_validator("model", "tokenizer", "download_dir", "chat_template", mode="before")
     @classmethod
     def _path_as_text(cls, value: Any) -> Any:
@@ -106,6 +139,11 @@ class EngineSettings(Settings):
     def _dtype_name(cls, value: Any) -> str:
         name = str(value).removeprefix("torch.")
         return _DTYPE_ALIASES.get(name, name)
+
+    @field_validator("load_format", "distributed_executor_backend", mode="before")
+    @classmethod
+    def _same_result(cls, value: Any) -> Any:
+        return _SAME_RESULT.get(str(value), value)
 
     @field_validator("block_size", mode="before")
     @classmethod

@@ -52,6 +52,8 @@ class Started:
 
 def start(given: EngineSettings) -> Started:
     seconds: dict[str, float] = {}
+    if ignored := given.ignored():
+        logger.info("these settings of vLLM's have no effect here: %s", ", ".join(ignored))
     with _timed(seconds, "configure"):
         plugins = Plugins()
         device = plugins.choose_device(given.platform, given.additional_config, given.without, bool(given.emulate))
@@ -77,7 +79,7 @@ def start(given: EngineSettings) -> Started:
             logger.warning(_EMULATING[given.emulate], device.platform, device.platform)
     with _timed(seconds, "tokenizer"):
         tokenizer = _tokenizer(given, model)
-    with _timed(seconds, "load"):
+    with _timed(seconds, "load"), model.files.unchanged():
         source = rank.open_weights()
         runner: Runner | ParallelRunner
         if size == 1 and memory:
@@ -91,6 +93,9 @@ def start(given: EngineSettings) -> Started:
                 rank = Rank(given, model, plugins, replace(device, placement=runner.placements[0]))
         if draft:
             draft.load()
+    if given.fit_max_model_len:
+        model = replace(model, max_context=min(model.max_context, memory.num_blocks * rank.plan.cache.block_size))
+        logger.info("max_model_len is auto, and comes to %d", model.max_context)
     speculator = _speculator(speculation, draft, device) if speculation else None
     started = Started(rank.plan.settings, model, tokenizer, rank.plan, memory, runner, speculator, lowering)
     _log(started, seconds)

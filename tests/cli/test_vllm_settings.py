@@ -1,0 +1,157 @@
+"""vLLM's settings mean the same as a flag, in a settings file, and as a keyword."""
+
+import argparse
+import logging
+import shlex
+from dataclasses import asdict, replace
+
+import pytest
+import yaml
+
+from fuseplane import LLM, AsyncEngineArgs, EngineArgs
+from fuseplane.cli import make_parser
+from fuseplane.cli.flags import read_settings
+from fuseplane.config import CompilationConfig, EngineSettings, PassConfig, vllm
+from fuseplane.errors import RequestError, SettingsError
+from fuseplane.serving.settings import ServerSettings
+from support.requests import complete, greedy, tokens
+
+
+@pytest.fixture(scope="module")
+def read(tmp_path_factory):
+    parser, path = make_parser(), tmp_path_factory.mktemp("settings") / "a.yaml"
+
+    def read(line="", text=None):
+        path.write_text(text or "")
+        args = parser.parse_args(["serve", *shlex.split(line), "--config", str(path), "m"])
+        own, engine = read_settings(args, ServerSettings, EngineSettings)
+        return ServerSettings(**own), EngineSettings(**engine)
+
+    return read
+
+
+def spellings(read, line, text, keywords):
+    return [lambda: read(line)[1], lambda: read(text=text)[1], lambda: EngineSettings(model="m", **keywords)]
+
+
+@pytest.mark.parametrize(
+    ("line", "text", "keywords"),
+    [
+        ("--tensor-parallel 2", "tensor-parallel: 2", {"tensor_parallel_size": 2}),
+        ("--max-model-len 4k", "max-model-len: 4k", {"max_model_len": 4000}),
+        ("--max-model-len 4K", "max_model_len: 4K", {"max_model_len": 4096}),
+        ("--max-model-len 25.6k", "max-model-len: 25.6k", {"max_model_len": "25600"}),
+        ("--max-model-len auto", "max-model-len: -1", {"max_model_len": -1}),
+        ("--max-model-len -1", "max-model-len: auto", {"max_model_len": "auto"}),
+        ("--kv-cache-memory-bytes 1G", "kv-cache-memory-bytes: 1G", {"kv_cache_memory_bytes": 1 << 30}),
+        ("--no-enable-prefix-caching", "no-enable-prefix-caching: true", {"enable_prefix_caching": False}),
+        ("", "no-trust-remote-code: false", {}),
+        ("-q fp8 --device cpu", "q: fp8\ndevice: cpu", {"quantization": "fp8", "device": "cpu"}),
+        ("--revision 0012e45", "revision: 0012e45", {"revision": "0012e45"}),
+        ("--load-format fastsafetensors", "load-format: hf", {"load_format": "auto"}),
+        ("""--hf-overrides '{"a": 1}'""", """hf-overrides: '{"a": 1}'""", {"hf_overrides": {"a": 1}}),
+        ("--hf-overrides.a 1", "hf-overrides.a: 1", {"hf_overrides": {"a": 1}}),
+        ("-cc.level=0", "compilation-config: {level: 0}", {"compilation_config": {"mode": 0}}),
+    ],
+)
+def test_each_spelling_gives_the_same_settings(read, line, text, keywords):
+    flag, file, keyword = (make() for make in spellings(read, line, text, keywords))
+    assert flag == file == keyword
+    assert (keyword != EngineSettings(model="m")) == bool(keywords.keys() - {"load_format"})
+
+
+@pytest.mark.parametrize(
+    ("flag", "value"),
+    [
+        ("disable-log-requests", True),
+        ("enable-prompt-tokens-details", True),
+        ("disable-cascade-attn", True),
+        ("enable-expert-parallel", True),
+        ("pipeline-parallel-size", 1),
+        ("tokenizer-mode", "auto"),
+        ("cpu-offload-gb", 0),
+        ("max-cudagraph-capture-size", 256),
+        ("stream-interval", 4),
+        ("limit-mm-per-prompt", {"image": 0}),
+        ("structured-outputs-config", {"backend": "xgrammar"}),
+    ],
+)
+def test_a_setting_that_changes_no_answer_is_accepted(read, flag, value):
+    line, name = f"--{flag} {'' if value is True else shlex.quote(str(value))}", flag.replace("-", "_")
+    for make in spellings(read, line, yaml.dump({flag: value}), {name: value}):
+        assert make().ignored() == [name]
+        assert make().model_dump() == EngineSettings(model="m").model_dump()
+
+
+def test_nested_and_short_spellings(read):
+    nested = {"cudagraph_capture_sizes": [1], "pass_config": {"eliminate_noops": True}}
+    line = "-pp 1 -cc.cudagraph_capture_sizes [1] -cc.pass_config.eliminate_noops=true"
+    built = CompilationConfig(cudagraph_capture_sizes=[1], pass_config=PassConfig(eliminate_noops=True))
+    text, keywords = yaml.dump({"pp": 1, "cc": nested}), {"pipeline_parallel_size": 1, "compilation_config": built}
+    for make in spellings(read, line, text, keywords):
+        assert make().ignored() == [
+            "pipeline_parallel_size",
+            "compilation_config.cudagraph_capture_sizes",
+            "compilation_config.pass_config.eliminate_noops",
+        ]
+    assert read("--limit-mm-per-prompt.video 0 --no-enable-log-requests")[1].ignored() == [
+        "enable_log_requests",
+        "limit_mm_per_prompt",
+    ]
+
+
+def test_all_that_is_lacking_is_refused_in_one_message(read):
+    given = {"pipeline_parallel_size": 2, "cpu_offload_gb": 10, "hf_token": "hf_secret", "block_size": 3}
+    line = " ".join(f"--{name} {value}" for name, value in given.items())
+    for make in spellings(read, line, yaml.dump(given), given):
+        with pytest.raises(SettingsError) as caught:
+            make()
+        assert all(name in str(caught.value) for name in given) and "hf_secret" not in str(caught.value)
+    with pytest.raises(SettingsError, match=r"tool_call_parser.*reasoning_parser"):
+        read("--reasoning-parser qwen3 --tool-call-parser glm45")
+
+
+def test_no_absent_setting_hides_a_real_one():
+    assert not vllm.ENGINE_AND_SERVER.keys() & {*EngineSettings.model_fields, *ServerSettings.model_fields}
+
+
+def test_text_in_a_file_stays_text(read):
+    server, _ = read(text="api-key: 0123\nserved-model-name: [1.10, no, 2024-01-01]")
+    assert (server.api_key, server.served_model_name) == (["0123"], ["1.10", "no", "2024-01-01"])
+
+
+def test_start_up_names_the_ignored_settings_in_one_line(make_llm, caplog):
+    with caplog.at_level(logging.INFO, "fuseplane"):
+        make_llm(disable_cascade_attn=True, pipeline_parallel_size=1, cpu_offload_gb=None)
+    (line,) = (one for one in caplog.messages if "no effect" in one)
+    assert line.endswith(": disable_cascade_attn, pipeline_parallel_size")
+
+
+def test_an_automatic_length_is_what_the_cache_holds(make_llm):
+    llm = make_llm(max_model_len="auto", num_gpu_blocks_override=4)
+    assert len(complete(llm, tokens([9] * 60), greedy(None)).token_ids) == 4
+    with pytest.raises(RequestError, match="maximum context length of 64"):
+        complete(llm, tokens([9] * 64), greedy())
+    assert make_llm(max_model_len=-1).engine.model.max_context == 512
+
+
+def test_engine_args(tiny_llama, make_llm):
+    args = EngineArgs(model=tiny_llama, max_num_seqs=3, disable_cascade_attn=True)
+    assert make_llm(**asdict(replace(args, max_model_len=64))).engine.model.max_context == 64
+    with LLM.from_engine_args(args) as llm:
+        assert llm.engine.settings.max_num_seqs == 3
+    parser = AsyncEngineArgs.add_cli_args(argparse.ArgumentParser())
+    parsed = parser.parse_args(["--model", str(tiny_llama), "-cc", '{"mode": 0}', "--max-num-seqs", "3"])
+    assert make_llm(**vars(parsed)).engine.settings.max_num_seqs == 3
+    assert EngineArgs.from_cli_args(parsed).compilation_config == {"mode": 0}
+    with pytest.raises(SettingsError, match="did you mean max_num_seqs"):
+        EngineArgs(model=tiny_llama, max_num_seq=3)
+
+
+@pytest.mark.parametrize(
+    ("card", "platform"),
+    [("h100", "cuda_sm90"), ("A100", "cuda_sm80"), ("b200", "cuda_sm100"), ("MI300X", "rocm_gfx942")],
+)
+def test_a_cards_name_gives_its_plan(command, tiny_llama, card, platform):
+    result = command("explain", tiny_llama, "--platform", card)
+    assert result.status == 0 and platform in result.out
