@@ -53,6 +53,7 @@ def plain_server(long_llama):
 @pytest.fixture(scope="session")
 def guarded_server(long_llama):
     flags = "--max-num-seqs 2 --max-num-queued-reqs 4 --max-num-batched-tokens 64 --max-body-bytes 500000"
+    flags += " --max-reply-bytes 20000000"
     with Served(long_llama, *flags.split(), "--api-key", "sk-first", "sk-second", key="sk-first") as server:
         yield server
 

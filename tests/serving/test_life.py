@@ -29,13 +29,10 @@ def test_a_busy_port_fails_before_the_model_is_looked_at(command):
 @pytest.mark.parametrize(
     ("flags", "cause"),
     [
-        ("--enable-lora", "--enable-lora is a setting of vLLM's that Fuseplane does not support; merge"),
-        ("-pp 2", "-pp is a setting of vLLM's"),
-        ("--cpu_offload_gb=2", "--cpu-offload-gb is a setting of vLLM's"),
-        ("--no-enable-log-requests", "is a setting of vLLM's"),
-        ("--served-model-nam a", "did you mean --served-model-name"),
+        ("--lora-modules a=b c=d", "lora_modules is a setting of vLLM's that Fuseplane does not support; merge"),
+        ("--served-modle-name a", "did you mean --served-model-name"),
         ("--tool-call-parser mistral", "hermes"),
-        ("--api-key=", "api_key is empty"),
+        ("--api-key=", "API key is empty"),
         ("--port 70000", "port"),
         ("--ssl-certfile /no/such.pem", "do not load"),
     ],
@@ -46,9 +43,12 @@ def test_a_bad_flag(command, flags, cause):
     assert cause in result.err
 
 
-def test_a_vllm_setting_in_a_file(command, tmp_path):
-    (tmp_path / "a.yaml").write_text("max-loras: 2")
-    assert "max_loras is a setting of vLLM's" in command("serve", "m", "--config", tmp_path / "a.yaml").err
+@pytest.mark.parametrize("place", ["FUSEPLANE_API_KEY", "VLLM_API_KEY", "api-key:", "api_key: []", "api-key: ''"])
+def test_an_empty_key_does_not_start_an_open_server(command, tmp_path, monkeypatch, place):
+    monkeypatch.setenv(place if place.isupper() else "UNREAD", "")
+    (tmp_path / "a.yaml").write_text("" if place.isupper() else place)
+    result = command("serve", "/no/such/model", "--port", 0, "--config", tmp_path / "a.yaml")
+    assert result.status == 2 and "API key is empty" in result.err
 
 
 @pytest.mark.slow
@@ -124,6 +124,13 @@ def test_a_drain_can_be_cut_short(long_llama, how):
 def test_a_client_that_stalls_for_too_long_is_dropped(long_llama):
     with Served(long_llama, "--client-timeout", 1) as server:
         assert server.ask(COMPLETIONS, b"{", {"content-length": "100"}).status == 408
+        whole, half = b"GET /health HTTP/1.1\r\nhost: a\r\n\r\n", b"POST /v1/completions HTTP/1.1\r\nhost:"
+        for first, second in ((b"", b""), (b"", half), (whole, half)):
+            with socket.create_connection(("127.0.0.1", server.port), timeout=60) as connection:  # under keep-alive
+                connection.sendall(first)
+                assert not first or connection.recv(4096).startswith(b"HTTP/1.1 200")
+                connection.sendall(second)
+                assert connection.recv(4096) == b""
         stalled = server.begin(COMPLETIONS, ENDLESS | {"stream": True}, receive_bytes=4096)
         server.wait_for_metrics(**{"request_success_total.abort": 1, "kv_cache_usage_perc": 0})
         stalled.close()
@@ -155,6 +162,22 @@ def workers_of(server):
     """In the order of their ranks."""
     lists = Path(f"/proc/{server.process.pid}/task").glob("*/children")
     return [int(pid) for path in lists for pid in path.read_text().split()]
+
+
+@pytest.mark.slow
+def test_a_signal_to_every_process_drains_two_ranks(long_llama):
+    with Served(long_llama, "-tp", 2, "--max-num-seqs", 1) as server:
+        workers, blocker = workers_of(server), server.begin(COMPLETIONS, ENDLESS)
+        server.wait_for_metrics(num_requests_running=1)
+        queued = server.begin(COMPLETIONS, ENDLESS | {"max_tokens": 50})
+        server.wait_for_metrics(num_requests_waiting=1)
+        for pid in (*workers, server.process.pid):
+            os.kill(pid, signal.SIGTERM)
+        wait_for(lambda: "stopping" in server.log)
+        blocker.close()
+        assert server.finish(queued).body["usage"]["completion_tokens"] == 50
+        assert server.process.wait(PATIENCE) == 0
+        assert_gone(workers)
 
 
 @pytest.mark.slow

@@ -78,7 +78,7 @@ def test_others_are_answered_while_a_huge_prompt_is_tokenised(server):
     answers, done = [], threading.Event()
 
     def send():
-        answers.append(server.ask(COMPLETIONS, {"prompt": "the cat sat " * 150_000}))
+        answers.append(server.ask("/tokenize", {"prompt": "the cat sat " * 150_000}))
         done.set()
 
     threading.Thread(target=send).start()
@@ -86,7 +86,7 @@ def test_others_are_answered_while_a_huge_prompt_is_tokenised(server):
     while not done.is_set():
         assert server.ask("/health").status == server.ask(COMPLETIONS, {"prompt": "it", "max_tokens": 1}).status == 200
         rounds += 1
-    assert "maximum context length" in answers[0].body["error"]["message"]
+    assert answers[0].body["count"] > 150_000
     assert rounds > 5
 
 
@@ -95,12 +95,12 @@ def test_a_crowd_is_served_as_if_alone_or_refused(request, which):
     server = request.getfixturevalue(which)
     bodies = [{"prompt": "the cat", "seed": seed % 4, "max_tokens": 20, "top_p": 1} for seed in range(100)]
     for body in bodies[5::10]:
-        body["top_p"] = 0
+        body["top_p"] = 2
     alone = [server.ask(COMPLETIONS, body).body["choices"] for body in bodies[:4]]
     with ThreadPoolExecutor(len(bodies)) as pool:
         answers = list(pool.map(lambda body: server.ask(COMPLETIONS, body), bodies))
     for body, answer in zip(bodies, answers, strict=True):
         if which == "server" or answer.status != 429:
-            assert answer.status == (200 if body["top_p"] else 400)
+            assert answer.status == (200 if body["top_p"] == 1 else 400)
             assert answer.status == 400 or answer.body["choices"] == alone[body["seed"]]
     assert any(answer.status == 200 for answer in answers)

@@ -47,10 +47,10 @@ class Answer(NamedTuple):
 
 
 class Served:
-    def __init__(self, model, *flags, key=None, env=None, waits=True):
+    def __init__(self, model, *flags, key=None, env=None, waits=True, launcher=None):
         self.key = key
         self._log = tempfile.NamedTemporaryFile()  # noqa: SIM115 - closed in __exit__
-        command = [Path(sys.executable).with_name("fuseplane"), "serve", model, "--port", 0, *flags]
+        command = [*(launcher or [Path(sys.executable).with_name("fuseplane")]), "serve", model, "--port", 0, *flags]
         self.process = subprocess.Popen(
             list(map(str, command)), stdout=self._log, stderr=self._log, env=os.environ | (env or {})
         )

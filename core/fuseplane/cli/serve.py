@@ -14,9 +14,10 @@ def register(commands: Commands) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    # A deployment that sets vLLM's variable must not come up open to all.
-    key = os.environ.get("FUSEPLANE_API_KEY") or os.environ.get("VLLM_API_KEY")
-    own, engine = read_settings(args, ServerSettings, EngineSettings, defaults={"api_key": key} if key else None)
+    # A deployment that sets vLLM's variable, or whose secret has come out empty, must not come up open to all.
+    keys = [os.environ[name] for name in ("FUSEPLANE_API_KEY", "VLLM_API_KEY") if name in os.environ]
+    defaults = {"api_key": next(filter(None, keys), "")} if keys else None
+    own, engine = read_settings(args, ServerSettings, EngineSettings, defaults=defaults)
     settings = ServerSettings(**own)
     configure_logging()
 

@@ -28,8 +28,8 @@ class BeamSearch:
         whole = engine.intake.make_request(
             prompt, SamplingParams(max_tokens=params.max_tokens, ignore_eos=params.ignore_eos)
         )
-        if whole.cache_error:  # some beam always goes on to the last step
-            raise whole.cache_error
+        if whole.limit_error:  # some beam always goes on to the last step
+            raise whole.limit_error
         self._engine = engine
         self._whole = whole
         self._params = params

@@ -68,7 +68,7 @@ class Intake:
             raise RequestError(f"cache_salt is of type {type(cache_salt).__name__}; give a string")
         params, stop_ids = self._resolve(params)
         _check_logprobs(params, self._settings.max_logprobs if max_logprobs is None else max_logprobs)
-        max_tokens, cache_error = self._fit(len(token_ids), params)
+        max_tokens, limit_error = self._fit(len(token_ids), params)
         return Request(
             request_id=str(next(self._ids)),
             prompt=text,
@@ -82,7 +82,7 @@ class Intake:
             cache_salt=cache_salt,
             suppression=self._suppression,
             starts_reply=isinstance(prompt, ChatPrompt) and prompt.starts_reply,
-            cache_error=cache_error,
+            limit_error=limit_error,
         )
 
     def chat_prompt(self, messages: Sequence[Message], /, **options: Any) -> ChatPrompt:

@@ -7,10 +7,11 @@ from functools import cached_property
 
 from fuseplane.engine.constrained import ConstrainedSampler
 from fuseplane.engine.grammar import Grammar
+from fuseplane.engine.output_check import check_output
 from fuseplane.engine.sampler import SequenceSampler
 from fuseplane.engine.sequence import Sequence, salt_digest
 from fuseplane.engine.suppression import Suppression
-from fuseplane.errors import CacheTooSmallError, RequestError
+from fuseplane.errors import RequestError
 from fuseplane.outputs import CompletionOutput, FinishReason, Logprobs, RequestMetrics, RequestOutput
 from fuseplane.sampling_params import SamplingParams
 from fuseplane.text.stream import TextStream
@@ -33,8 +34,8 @@ class Request:
     cache_salt: str | None = None
     suppression: Suppression | None = None
     starts_reply: bool = False  # the output is decoded as a text of its own
-    # If the cache has set max_tokens: the error that ends an output which gets that far.
-    cache_error: CacheTooSmallError | None = None
+    # If the cache or a server's limit has set max_tokens: the error that ends an output which gets that far.
+    limit_error: RequestError | None = None
     keeps_blocks: bool = False  # after it finishes, until it is aborted, so that other requests can fork from it
     metrics: RequestMetrics = field(default_factory=lambda: RequestMetrics(time.monotonic()))
     completions: list["Completion"] = field(default_factory=list)  # the first computes the prompt for all
@@ -45,8 +46,23 @@ class Request:
     def finished(self) -> bool:
         return self.metrics.finished_time is not None
 
+    @property
+    def has_schema(self) -> bool:
+        return bool(self.grammar and self.grammar.schemas)
+
+    def checked(self, output: RequestOutput) -> RequestOutput:
+        """Fails each finished completion that breaks its JSON schema. With `has_schema`, this can take seconds."""
+        for part in output.outputs:
+            completion = self.completions[part.index]
+            if part.finish_reason and not completion.is_checked:
+                check_output(completion)
+                completion.is_checked = True
+            if part.finish_reason and completion.error:
+                part.finish_reason, part.stop_reason = "error", str(completion.error)
+        return output
+
     def output(self) -> RequestOutput:
-        return RequestOutput(
+        output = RequestOutput(
             request_id=self.request_id,
             prompt=self.prompt,
             prompt_token_ids=self.prompt_token_ids,
@@ -56,6 +72,7 @@ class Request:
             metrics=self.metrics,
             num_cached_tokens=(self.completions[0].sequence.num_cached_tokens or 0) if self.completions else 0,
         )
+        return self.checked(output)
 
 
 class Completion:
@@ -81,6 +98,7 @@ class Completion:
         self.finish_reason: FinishReason | None = None
         self.stop_reason: int | str | None = None
         self.error: RequestError | None = None  # with the finish reason "error"
+        self.is_checked = False  # against its JSON schema
 
     @cached_property
     def sequence(self) -> Sequence:
@@ -127,8 +145,8 @@ class Completion:
         elif constraint and constraint.error:
             self.fail(RequestError(constraint.error))
         elif len(self.token_ids) == self.request.max_tokens:
-            if self.request.cache_error:
-                self.fail(self.request.cache_error)
+            if self.request.limit_error:
+                self.fail(self.request.limit_error)
             else:
                 self.finish("length")
 

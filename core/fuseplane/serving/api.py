@@ -2,17 +2,22 @@
 
 import asyncio
 import time
-from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
+from collections.abc import AsyncGenerator, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing, contextmanager
+from functools import partial
 from typing import Any, TypeVar
 
+from fuseplane.engine.request import Request
 from fuseplane.errors import RequestError, suggest
+from fuseplane.inputs import Prompt
 from fuseplane.outputs import RequestOutputKind
+from fuseplane.sampling_params import SamplingParams
 from fuseplane.serving.async_llm import AsyncLLM, run_requests
 from fuseplane.serving.bodies import validate
-from fuseplane.serving.errors import ApiError, as_api_errors, dead_engine
-from fuseplane.serving.prompts import chat_text, completion_prompt, listed_prompts, plain_tools, sampling_params
+from fuseplane.serving.caller import Caller
+from fuseplane.serving.errors import ApiError, as_api_errors, dead_engine, full_queue
+from fuseplane.serving.prompts import chat_prompt, completion_prompt, listed_prompts, plain_tools, sampling_params
 from fuseplane.serving.protocol import (
     ChatRequest,
     CompletionRequest,
@@ -22,9 +27,13 @@ from fuseplane.serving.protocol import (
     TokenizeRequest,
 )
 from fuseplane.serving.replies import ChatReply, Json, Reply, TextReply
+from fuseplane.serving.reply_size import limit_reply
+from fuseplane.serving.settings import ApiSettings
 from fuseplane.serving.tools import ToolUse
+from fuseplane.text.chat import ChatPrompt
 
 MAX_CHOICES = 2048  # prompts times n
+_FEW_TOKENS = 16  # their logprobs are written out on the event loop
 _GRAMMAR_FIELDS = ("response_format", "structured_outputs", "tools")
 _T = TypeVar("_T")
 _Request = TypeVar("_Request", bound=ModelRequest)
@@ -32,17 +41,14 @@ _Request = TypeVar("_Request", bound=ModelRequest)
 
 class Api:
     def __init__(
-        self,
-        llm: AsyncLLM,
-        served_model_names: Sequence[str] = (),
-        max_queued: int | None = None,
-        parses_tool_calls: bool = True,
+        self, llm: AsyncLLM, settings: ApiSettings, max_queued: int | None = None, parses_tool_calls: bool = True
     ) -> None:
         self.llm = llm
         self.thread = llm._thread
         self._engine = self.thread.engine
         self._intake = self._engine.intake
-        self.names = list(served_model_names) or [self._engine.settings.model]
+        self.names = settings.served_model_name or [self._engine.settings.model]
+        self._max_reply_bytes = settings.max_reply_bytes
         self._max_queued = max_queued
         self._parses_tool_calls = parses_tool_calls
         self._num_entering = 0  # prompts that have a place, and have yet to reach the engine
@@ -51,13 +57,13 @@ class Api:
         self._quick_lane = ThreadPoolExecutor(1, "intake")
         self._slow_lane = ThreadPoolExecutor(2, "slow-intake")
 
-    async def answer(self, url: str, body: Any) -> Json:
+    async def answer(self, url: str, body: Any, caller: Caller) -> Json:
         """The whole response to a request."""
         if isinstance(body, dict) and body.get("stream") is True:
             raise ApiError("a stream needs a connection; leave out stream", param="stream")
-        return await self.whole(await self.prepare(url, body))
+        return await self.whole(await self.prepare(url, body, caller))
 
-    async def prepare(self, url: str, body: Any, is_large: bool = False) -> Reply:
+    async def prepare(self, url: str, body: Any, caller: Caller, is_large: bool = False) -> Reply:
         """Checks all that can be checked. Pass the reply to `whole` or `stream` before awaiting anything else."""
         makers = {"/v1/completions": self._completion, "/v1/chat/completions": self._chat}
         if url not in makers:
@@ -66,7 +72,7 @@ class Api:
         self.check_health()
         with self._places(_num_prompts(fields)):
             is_slow = is_large or any(fields.get(name) for name in _GRAMMAR_FIELDS)
-            reply = await self.work(makers[url], body, is_slow=is_slow)
+            reply = await self.work(partial(makers[url], caller), body, is_slow=is_slow)
         for request in reply.requests:
             request.metrics.arrival_time = arrival_time
         return reply
@@ -75,15 +81,22 @@ class Api:
         with as_api_errors():
             async with aclosing(run_requests(self.thread, reply.requests, RequestOutputKind.FINAL_ONLY)) as outputs:
                 by_place = {place: output async for place, output in outputs}
-        ordered = [by_place[place] for place in sorted(by_place)]
-        return await asyncio.to_thread(reply.whole, ordered) if reply.has_scores else reply.whole(ordered)
+            choices = (choice for place in sorted(by_place) for choice in reply.choices(place, by_place[place]))
+            if not reply.has_scores:
+                return reply.whole(list(choices))
+            return await asyncio.to_thread(reply.whole, [choice async for choice in _on_thread(choices)])
 
     async def stream(self, reply: Reply) -> AsyncGenerator[Json, None]:
         with as_api_errors():
             async with aclosing(run_requests(self.thread, reply.requests, RequestOutputKind.DELTA)) as outputs:
                 async for place, output in outputs:
-                    for chunk in reply.chunks(place, output):
-                        yield chunk
+                    is_long = output.prompt_logprobs or sum(len(one.token_ids) for one in output.outputs) > _FEW_TOKENS
+                    if reply.has_scores and is_long:
+                        async for chunk in _on_thread(reply.chunks(place, output)):
+                            yield chunk
+                    else:
+                        for chunk in reply.chunks(place, output):
+                            yield chunk
         for chunk in reply.last_chunks():
             yield chunk
 
@@ -92,6 +105,10 @@ class Api:
         lane = self._slow_lane if is_slow else self._quick_lane
         with as_api_errors():
             return await asyncio.wrap_future(lane.submit(function, argument))
+
+    @property
+    def num_queued(self) -> int:
+        return self.thread.num_unfinished + self._num_entering
 
     def check_health(self) -> None:
         if self.thread.failure:
@@ -112,9 +129,11 @@ class Api:
         body, tokenizer = self._read(TokenizeRequest, given), self._intake.require_tokenizer("/tokenize")
         if (body.prompt is None) == (body.messages is None):
             raise ApiError("the request needs either prompt or messages; give one of them")
-        text = body.prompt if body.prompt is not None else chat_text(body, body.messages or [], self._intake)
         adds_special = body.messages is None if body.add_special_tokens is None else body.add_special_tokens
-        tokens = tokenizer.encode(text, adds_special)
+        if body.prompt is not None:
+            tokens = tokenizer.encode(body.prompt, adds_special)
+        else:
+            tokens = chat_prompt(body, body.messages or [], self._intake, None, adds_special).token_ids
         return {
             "count": len(tokens),
             "max_model_len": self._engine.model.max_context,
@@ -134,8 +153,8 @@ class Api:
         if (limit := self._max_queued) is not None:
             if count > limit:
                 raise ApiError(f"{count} prompts exceed the queue's limit of {limit}; send fewer", param="prompt")
-            if self.thread.num_unfinished + self._num_entering + count > limit:
-                raise ApiError(f"the queue is full, at {limit} prompts; try again shortly", 429, code="queue_full")
+            if self.num_queued + count > limit:
+                raise full_queue(limit)
         self._num_entering += count
         try:
             yield
@@ -150,7 +169,7 @@ class Api:
             raise ApiError("stream_options needs a stream; set stream to true, or leave it out", param="stream_options")
         return body
 
-    def _completion(self, given: Any) -> Reply:
+    def _completion(self, caller: Caller, given: Any) -> Reply:
         body = self._read(CompletionRequest, given)
         prompts = listed_prompts(body)
         if len(prompts) * (body.n or 1) > MAX_CHOICES:
@@ -162,13 +181,15 @@ class Api:
         requests = []
         for place, one in enumerate(prompts):
             try:
-                prompt = completion_prompt(one, body.add_special_tokens, self._intake)
-                requests.append(self._intake.make_request(prompt, params))
+                prompt = completion_prompt(one, body.add_special_tokens, self._intake, self._engine.model.max_context)
+                requests.append(self._request(prompt, params, body, caller, place))
             except RequestError as error:
-                raise RequestError(f"prompt {place}: {error}" if len(prompts) > 1 else str(error)) from None
+                raise type(error)(f"prompt {place}: {error}" if len(prompts) > 1 else str(error)) from None
+        repeats_prompt = body.echo or body.return_token_ids or body.prompt_logprobs is not None
+        limit_reply(requests, self._max_reply_bytes, repeats_prompt)
         return TextReply(body, requests, body.model or self.names[0], self._engine.tokenizer, body.echo)
 
-    def _chat(self, given: Any) -> Reply:
+    def _chat(self, caller: Caller, given: Any) -> Reply:
         body, tokenizer = self._read(ChatRequest, given), self._intake.require_tokenizer("chat")
         if body.top_logprobs and not body.logprobs:
             raise ApiError("top_logprobs needs logprobs; set that to true", param="top_logprobs")
@@ -182,22 +203,40 @@ class Api:
         )
         choice = body.model_dump(include={"tool_choice"})["tool_choice"]
         tools = ToolUse(plain_tools(body), choice, body.parallel_tool_calls, tokenizer)
-        text = chat_text(body, body.messages, self._intake)
+        prompt = chat_prompt(body, body.messages, self._intake, self._engine.model.max_context)
         if body.tools and choice in (None, "auto"):
-            self._check_free_choice(body, text)
-        # The template writes whatever special tokens the model expects.
-        token_ids = tokenizer.encode(text, add_special_tokens=False)
-        request = self._intake.make_request({"prompt_token_ids": token_ids}, tools.constrain(params))
+            self._check_free_choice(prompt)
+        request = self._request(prompt, tools.constrain(params), body, caller)
+        limit_reply([request], self._max_reply_bytes, repeats_prompt=False)
         return ChatReply(body, request, body.model or self.names[0], tokenizer, tools)
 
-    def _check_free_choice(self, body: ChatRequest, text: str) -> None:
+    def _request(
+        self,
+        prompt: Prompt | ChatPrompt,
+        params: SamplingParams,
+        body: GenerationRequest,
+        caller: Caller,
+        place: int = 0,
+    ) -> Request:
+        request = self._intake.make_request(prompt, params, cache_salt=f"{caller.tenant} {body.cache_salt or ''}")
+        if caller.seed is not None and params.seed is None:
+            request.seed = caller.seed + place
+        return request
+
+    def _check_free_choice(self, prompt: ChatPrompt) -> None:
         if not self._parses_tool_calls:
             cause = "this server runs with --no-enable-auto-tool-choice; name a tool"
-        elif text == chat_text(body.model_copy(update={"tools": None}), body.messages, self._intake):
+        elif not prompt.shows_tools:
             cause = "this chat template does not show tools to the model; give a --chat-template that does, name a tool"
         else:
             return
         raise ApiError(f"{cause}, or set tool_choice to required", param="tool_choice")
+
+
+async def _on_thread(parts: Iterator[Json]) -> AsyncGenerator[Json, None]:
+    """Logprobs take long to write out. One part at a time, that stalls nobody, and ends when the client leaves."""
+    while part := await asyncio.to_thread(next, parts, None):
+        yield part
 
 
 def _num_prompts(fields: dict[str, Any]) -> int:

@@ -1,9 +1,9 @@
 """The routes. This imports no torch, so /health can answer while the model loads."""
 
 import asyncio
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import aclosing
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
@@ -12,6 +12,7 @@ from starlette.types import Receive, Scope, Send
 from fuseplane import __version__
 from fuseplane.serving import protocol
 from fuseplane.serving.bodies import parse_json, to_json
+from fuseplane.serving.caller import Caller
 from fuseplane.serving.errors import ApiError
 from fuseplane.serving.gate import Gate, error_response
 from fuseplane.serving.openapi import describe, finish_document
@@ -21,7 +22,7 @@ if TYPE_CHECKING:
     from fuseplane.serving.api import Api
     from fuseplane.serving.metrics import Metrics
 
-_LARGE_BODY_BYTES = 1 << 17
+_T = TypeVar("_T")
 
 
 class Service:
@@ -33,6 +34,9 @@ class Service:
     def __init__(self) -> None:
         self.is_ready = False
         self.has_settled = asyncio.Event()  # it is ready, or never will be
+
+    def num_queued(self) -> int:
+        return self.api.num_queued if self.is_ready else 0
 
     async def ready(self) -> "Api":
         """A request that comes early waits."""
@@ -67,17 +71,29 @@ class EventStream(Response):
 def make_app(service: Service, settings: ServerSettings) -> FastAPI:
     # FastAPI's pages of documentation load their scripts from other hosts.
     app = FastAPI(title="Fuseplane", version=__version__, docs_url=None, redoc_url=None, redirect_slashes=False)
-    app.add_middleware(Gate, settings=settings)
+    app.add_middleware(Gate, settings=settings, num_queued=service.num_queued)
     app.add_exception_handler(HTTPException, _no_route)
 
-    async def read(request: Request) -> tuple["Api", Any, bool]:
-        api, data = await service.ready(), request.scope.pop("body")
-        is_large = len(data) > _LARGE_BODY_BYTES
-        return api, await api.work(parse_json, data, is_slow=True) if is_large else parse_json(data), is_large
+    parsed_at_once = asyncio.Semaphore(2)  # of large bodies, which can take twenty times their size as objects
+
+    async def with_body(request: Request, use: Callable[["Api", Any, bool], Awaitable[_T]]) -> _T:
+        """`use` takes the parsed body, and whether it is large. Nothing keeps the body after it."""
+        api = await service.ready()
+        with request.scope["upload"] as upload:
+            if not upload.is_large:
+                return await use(api, parse_json(upload.take()), False)
+            async with parsed_at_once:
+                return await use(api, await api.work(parse_json, upload.take(), is_slow=True), True)
+
+    async def convert(request: Request, function: Callable[["Api", Any], dict[str, Any]]) -> Response:
+        return await with_body(
+            request, lambda api, body, is_large: api.work(lambda one: _json(function(api, one)), body, is_slow=is_large)
+        )
 
     async def generate(request: Request) -> Response:
-        api, body, is_large = await read(request)
-        reply = await api.prepare(request.scope["path"], body, is_large)
+        url, caller = request.scope["path"], Caller(request.scope["tenant"])
+        reply = await with_body(request, lambda api, body, is_large: api.prepare(url, body, caller, is_large))
+        api = service.api
         if reply.is_streamed:
             return EventStream(api.stream(reply))
         whole = await api.whole(reply)
@@ -93,13 +109,11 @@ def make_app(service: Service, settings: ServerSettings) -> FastAPI:
 
     @app.post("/tokenize", **describe(protocol.TokenizeRequest, "Tokens"))
     async def tokenize(request: Request) -> Response:
-        api, body, is_large = await read(request)
-        return await api.work(lambda given: _json(api.tokenize(given)), body, is_slow=is_large)
+        return await convert(request, lambda api, body: api.tokenize(body))
 
     @app.post("/detokenize", **describe(protocol.DetokenizeRequest, "Text"))
     async def detokenize(request: Request) -> Response:
-        api, body, is_large = await read(request)
-        return await api.work(lambda given: _json(api.detokenize(given)), body, is_slow=is_large)
+        return await convert(request, lambda api, body: api.detokenize(body))
 
     @app.get("/v1/models", **describe(None, "Models"))
     async def models() -> Response:

@@ -4,13 +4,16 @@ import asyncio
 import os
 import weakref
 from collections.abc import AsyncGenerator, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing
 from typing import Any, Self
 
 from fuseplane.config import EngineSettings
 from fuseplane.config.engine import without_nones
+from fuseplane.engine.forking import require_owner
 from fuseplane.engine.request import Request
 from fuseplane.engine.stats import EngineStats
+from fuseplane.engine_args import EngineArgs
 from fuseplane.errors import EngineDeadError
 from fuseplane.inputs import Prompt
 from fuseplane.log import configure_logging
@@ -19,13 +22,9 @@ from fuseplane.sampling_params import SamplingParams
 from fuseplane.serving.engine_thread import EngineThread
 from fuseplane.serving.ticket import Ticket
 from fuseplane.text.tokenizer import Tokenizer
+from fuseplane.vllm_arguments import check_call
 
-
-class AsyncEngineArgs(EngineSettings):
-    """The settings, for `AsyncLLM.from_engine_args`. None means the default, as it does in vLLM's scripts."""
-
-    def __init__(self, model: str | os.PathLike[str], **settings: Any) -> None:
-        super().__init__(model=model, **without_nones(settings))
+_SCHEMA_CHECKS = ThreadPoolExecutor(8, "schema-check")  # a costly one must not hold up the loop's own threads
 
 
 class AsyncLLM:
@@ -35,18 +34,25 @@ class AsyncLLM:
         configure_logging()
         self._thread = EngineThread(EngineSettings(model=model, **without_nones(settings)))
         self._stop = weakref.finalize(self, self._thread.stop)
+        self._pid = os.getpid()
 
     @classmethod
-    def from_engine_args(cls, engine_args: EngineSettings) -> Self:
-        return cls(**_given(engine_args))
+    def from_engine_args(cls, engine_args: EngineArgs) -> Self:
+        return cls(**vars(engine_args))
 
     async def generate(
-        self, prompt: Prompt, sampling_params: SamplingParams | None = None, request_id: str | None = None
+        self,
+        prompt: Prompt,
+        sampling_params: SamplingParams | None = None,
+        request_id: str | None = None,
+        **vllm_arguments: Any,
     ) -> AsyncGenerator[RequestOutput, None]:
         """Outputs as `sampling_params.output_kind` asks; a slow reader gets fewer, and misses nothing.
 
         Closing the generator, or cancelling its task, aborts the request. Ids need not be unique.
         """
+        require_owner(self._pid)  # a forked child's executor may have no threads
+        check_call(vllm_arguments)
         params = SamplingParams() if sampling_params is None else sampling_params
         request = await asyncio.to_thread(self._thread.engine.intake.make_request, prompt, params)
         if request_id is not None:
@@ -61,6 +67,7 @@ class AsyncLLM:
 
     async def check_health(self) -> None:
         """Raises `EngineDeadError` if the engine has failed or been shut down."""
+        require_owner(self._pid)
         if self._thread.failure:
             raise EngineDeadError(self._thread.failure)
 
@@ -70,6 +77,7 @@ class AsyncLLM:
 
     async def reset_prefix_cache(self) -> bool:
         """False if requests are running, and nothing was done."""
+        require_owner(self._pid)
         return await asyncio.wrap_future(self._thread.reset_if_idle())
 
     def get_tokenizer(self) -> Tokenizer:
@@ -103,6 +111,8 @@ async def run_requests(
             news.clear()
             for place, ticket in list(unread.items()):
                 if output := ticket.read():
+                    if ticket.request.has_schema and any(part.finish_reason for part in output.outputs):
+                        await asyncio.wrap_future(_SCHEMA_CHECKS.submit(ticket.request.checked, output))
                     if output.finished:
                         del unread[place]
                     yield place, output
@@ -111,7 +121,3 @@ async def run_requests(
     finally:
         if unread:
             thread.abort(list(unread.values()))
-
-
-def _given(settings: EngineSettings) -> dict[str, Any]:
-    return {name: getattr(settings, name) for name in settings.model_fields_set}

@@ -4,7 +4,23 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from fuseplane.errors import EngineDeadError, FuseplaneError, RequestError, SettingsError
+from fuseplane.engine.schema_check import ChildProcessFailedError, InvalidOutputError
+from fuseplane.errors import (
+    CacheTooSmallError,
+    EngineDeadError,
+    FuseplaneError,
+    NonFiniteLogitsError,
+    RequestError,
+    SettingsError,
+)
+
+CACHE_TOO_SMALL = "cache_too_small"
+_KINDS: dict[type[Exception], tuple[int, str]] = {
+    CacheTooSmallError: (400, CACHE_TOO_SMALL),
+    ChildProcessFailedError: (503, "grammar_process_failed"),
+    InvalidOutputError: (500, "invalid_output"),
+    NonFiniteLogitsError: (500, "non_finite_logits"),
+}
 
 
 class ApiError(FuseplaneError):
@@ -27,9 +43,14 @@ def as_api_errors() -> Iterator[None]:
         yield
     except (RequestError, SettingsError) as error:
         code = "context_length_exceeded" if "maximum context length" in str(error) else None
-        raise ApiError(str(error), code=code) from None
+        status, code = _KINDS.get(type(error), (400, code))
+        raise ApiError(str(error), status, code=code) from None
     except EngineDeadError as error:
         raise dead_engine(str(error)) from None
+
+
+def full_queue(limit: int) -> ApiError:
+    return ApiError(f"the queue is full, at {limit} prompts; try again shortly", 429, code="queue_full")
 
 
 def dead_engine(failure: str) -> ApiError:

@@ -4,7 +4,7 @@ import asyncio
 import hmac
 import logging
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from starlette.datastructures import Headers
 from starlette.responses import Response
@@ -14,6 +14,7 @@ from fuseplane.log import log_fault
 from fuseplane.serving.bodies import to_json
 from fuseplane.serving.errors import ApiError
 from fuseplane.serving.settings import ServerSettings
+from fuseplane.serving.uploads import Upload, Uploads
 
 logger = logging.getLogger("fuseplane")
 _POLLED = ("/health", "/metrics")
@@ -25,11 +26,12 @@ def error_response(error: ApiError, headers: Mapping[str, str] | None = None) ->
 
 
 class Gate:
-    """ASGI middleware. A route finds its whole body in `scope["body"]`, and is cancelled if its client leaves."""
+    """ASGI middleware. A route finds `upload` and `tenant` in its scope, and is cancelled if its client leaves."""
 
-    def __init__(self, app: ASGIApp, settings: ServerSettings) -> None:
+    def __init__(self, app: ASGIApp, settings: ServerSettings, num_queued: Callable[[], int]) -> None:
         self._app = app
         self._settings = settings
+        self._uploads = Uploads(settings, num_queued)
         self._keys = [key.encode() for key in settings.api_key]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -42,9 +44,11 @@ class Gate:
             is_complete = message["type"] == "http.response.body" and not message.get("more_body")
 
         try:
-            self._check_key(scope)
-            scope["body"] = await self._read_body(scope, receive)
-            await self._run_until_left(scope, receive, watched_send)
+            scope["tenant"] = self._tenant(scope)
+            with Upload(self._uploads) as upload:
+                await self._read_body(scope, receive, upload)
+                scope["upload"] = upload
+                await self._run_until_left(scope, receive, watched_send)
         except ConnectionError:
             pass
         except Exception as error:
@@ -59,27 +63,29 @@ class Gate:
             outcome = status if is_complete else "abandoned"
             logger.info("%s %s: %s in %.3f s", scope["method"][:16], route, outcome, time.monotonic() - begin)
 
-    def _check_key(self, scope: Scope) -> None:
+    def _tenant(self, scope: Scope) -> int:
+        """The place of the request's key."""
         if not self._keys or scope["path"] == "/health":
-            return
+            return 0
         scheme, _, given = Headers(scope=scope).get("authorization", "").partition(" ")
         matches = [hmac.compare_digest(given.strip().encode(), key) for key in self._keys]
         if scheme.lower() != "bearer" or not any(matches):
             message = "the API key is missing or wrong; send it as `Authorization: Bearer KEY`"
             raise ApiError(message, 401, code="invalid_api_key")
+        return matches.index(True)
 
-    async def _read_body(self, scope: Scope, receive: Receive) -> bytes:
+    async def _read_body(self, scope: Scope, receive: Receive, upload: Upload) -> None:
         limit, seconds = self._settings.max_body_bytes, self._settings.client_timeout
-        declared, body = int(Headers(scope=scope).get("content-length", 0)), bytearray()
+        declared = int(Headers(scope=scope).get("content-length", 0))
         try:
             async with asyncio.timeout(seconds):
-                while max(declared, len(body)) <= limit:
+                while max(declared, upload.size) <= limit:
                     message = await receive()
                     if message["type"] == "http.disconnect":
                         raise ConnectionError
-                    body += message["body"]
-                    if not message.get("more_body") and len(body) <= limit:
-                        return bytes(body)
+                    upload.add(message["body"])
+                    if not message.get("more_body") and upload.size <= limit:
+                        return
         except TimeoutError:
             raise ApiError(f"the request did not arrive within {seconds:g} s; send it again", 408) from None
         raise ApiError(f"the request is larger than {limit} bytes; shorten it, or raise --max-body-bytes", 413)

@@ -9,7 +9,6 @@ from typing import Any, ClassVar, TypeAlias
 
 from fuseplane.engine.request import Request
 from fuseplane.outputs import CompletionOutput, RequestOutput
-from fuseplane.serving.errors import ApiError
 from fuseplane.serving.protocol import GenerationRequest, StreamOptions
 from fuseplane.serving.scores import TextScores, chat_logprobs, prompt_logprobs
 from fuseplane.serving.tools import ToolUse
@@ -37,17 +36,18 @@ class Reply(ABC):
             "model": model,
         }
         self._begun: set[int] = set()
+        self._has_streamed = False
         self._prompt_tokens = sum(len(request.prompt_token_ids) for request in requests)
         self._completion_tokens = 0
         self._cached_tokens: dict[int, int] = {}
 
-    def whole(self, outputs: Sequence[RequestOutput]) -> Json:
-        choices = [choice for place, output in enumerate(outputs) for choice in self._choices(place, output)]
-        return {**self._head, "choices": choices, "usage": self._usage()}
+    def whole(self, choices: list[Json]) -> Json:
+        return {**self._head, "choices": choices, "usage": self._usage(), **self._about_prompt()}
 
     def chunks(self, place: int, output: RequestOutput) -> Iterator[Json]:
-        for choice in self._choices(place, output):
-            chunk = {**self._head, "choices": [choice]}
+        for choice in self.choices(place, output):
+            chunk = {**self._head, "choices": [choice], **({} if self._has_streamed else self._about_prompt())}
+            self._has_streamed = True
             if self._options.include_usage:
                 chunk["usage"] = self._usage() if self._options.continuous_usage_stats else None
             yield chunk
@@ -59,12 +59,16 @@ class Reply(ABC):
     def _write(self, index: int, request: Request, part: CompletionOutput, is_first: bool) -> list[Json]:
         """A choice, or the chunks' choices, for a completion's next part. The last holds its finish reason."""
 
-    def _choices(self, place: int, output: RequestOutput) -> Iterator[Json]:
+    def _about_prompt(self) -> Json:
+        """Fields for a whole response, or for a stream's first chunk."""
+        return {}
+
+    def choices(self, place: int, output: RequestOutput) -> Iterator[Json]:
         request = self.requests[place]
         self._cached_tokens[place] = output.num_cached_tokens
         for part in output.outputs:
-            if part.finish_reason == "error":
-                raise ApiError(str(part.stop_reason))
+            if part.finish_reason and (error := request.completions[part.index].error):
+                raise error
             index = place * self._params.n + part.index
             is_first = index not in self._begun
             self._begun.add(index)
@@ -74,7 +78,6 @@ class Reply(ABC):
                 choices[-1]["stop_reason"] = part.stop_reason
             if self._returns_ids:
                 choices[-1]["token_ids"] = part.token_ids
-                choices[-1]["prompt_token_ids"] = request.prompt_token_ids if is_first else None
             yield from choices
 
     def _usage(self) -> Json:
@@ -112,6 +115,8 @@ class TextReply(Reply):
                 scores.add_prompt(echo, request.prompt_token_ids, request.prompt_logprobs)
             scores.add(part.token_ids, part.logprobs)
             choice["logprobs"] = scores.take()
+        if self._returns_ids:
+            choice["prompt_token_ids"] = request.prompt_token_ids if is_first else None
         if self._shows_prompt_logprobs and is_first:
             choice["prompt_logprobs"] = prompt_logprobs(request.prompt_logprobs)
         return [choice]
@@ -127,14 +132,12 @@ class ChatReply(Reply):
         self._tokenizer = tokenizer
         self._parsers = [tools.parser() for _ in range(request.params.n)]
 
-    def whole(self, outputs: Sequence[RequestOutput]) -> Json:
+    def _about_prompt(self) -> Json:
         """vLLM gives what concerns a chat's one prompt beside the choices."""
-        response, request = super().whole(outputs), self.requests[0]
-        if self._returns_ids:
-            response["prompt_token_ids"] = request.prompt_token_ids
+        fields: Json = {"prompt_token_ids": self.requests[0].prompt_token_ids} if self._returns_ids else {}
         if self._params.prompt_logprobs is not None:
-            response["prompt_logprobs"] = prompt_logprobs(request.prompt_logprobs)
-        return response
+            fields["prompt_logprobs"] = prompt_logprobs(self.requests[0].prompt_logprobs)
+        return fields
 
     def _write(self, index: int, request: Request, part: CompletionOutput, is_first: bool) -> list[Json]:
         parser, params = self._parsers[index], self._params

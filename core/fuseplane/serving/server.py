@@ -11,13 +11,15 @@ import threading
 import time
 from collections.abc import Mapping
 from concurrent.futures import Future
+from functools import partial
 from types import FrameType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import uvicorn
 
 from fuseplane.errors import EngineDeadError
 from fuseplane.serving.app import Service, make_app
+from fuseplane.serving.connection import Connection
 from fuseplane.serving.listener import BACKLOG
 from fuseplane.serving.settings import ServerSettings
 
@@ -50,6 +52,7 @@ class Server:
         self._loading: Future[AsyncLLM] = Future()
         config = uvicorn.Config(
             make_app(self._service, settings),
+            http=cast(Any, partial(Connection, settings.client_timeout)),
             lifespan="off",
             ws="none",
             log_config=None,
@@ -102,9 +105,7 @@ class Server:
 
         loaded, service, settings = time.monotonic(), self._service, self._settings
         await warm_up(llm)
-        service.api = Api(
-            llm, settings.served_model_name, settings.max_num_queued_reqs, settings.enable_auto_tool_choice
-        )
+        service.api = Api(llm, settings, settings.max_num_queued_reqs, settings.enable_auto_tool_choice)
         service.metrics = Metrics(service.api.thread, service.api.names[0])
         gc.freeze()  # or each full collection would walk all of torch, and stall every stream
         service.is_ready = True

@@ -16,13 +16,16 @@ def _listed(value: Any) -> Any:
     return [str(entry) if type(entry) is int else entry for entry in entries]
 
 
-class NameSettings(Settings):
+class ApiSettings(Settings):
     served_model_name: list[_Word] = Field([], description="the names that requests may give; by default MODEL")
+    max_reply_bytes: int = Field(
+        256 << 20, ge=1, description="most memory for one reply, at 64 bytes a token and 512 a logprob"
+    )
 
     _names = field_validator("served_model_name", mode="before")(_listed)
 
 
-class ServerSettings(NameSettings):
+class ServerSettings(ApiSettings):
     host: str = Field("127.0.0.1", min_length=1, description="the address to listen on; 0.0.0.0 is every one")
     port: int = Field(8000, ge=0, le=65535, description="0 takes a free one, which the log names")
     api_key: list[str] = Field(
@@ -52,10 +55,13 @@ class ServerSettings(NameSettings):
     def _keys(cls, value: Any) -> Any:
         keys = _listed(value)
         # pydantic's own complaint would quote the key.
-        if not all(
+        if not keys or not all(
             isinstance(key, str) and key.isascii() and key.isprintable() and key.strip() == key != "" for key in keys
         ):
-            raise ValueError("api_key is empty, or is not text that a header can carry; give printable ASCII")
+            raise ValueError(
+                "the API key is empty, or is not text that a header can carry; give printable ASCII in --api-key or "
+                "FUSEPLANE_API_KEY, or set neither that nor VLLM_API_KEY to serve with no key"
+            )
         return keys
 
     @model_validator(mode="after")
