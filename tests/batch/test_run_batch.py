@@ -1,5 +1,4 @@
 import asyncio
-import json
 import signal
 import subprocess
 import sys
@@ -11,49 +10,14 @@ from fuseplane import AsyncLLM
 from fuseplane.engine.engine import Engine
 from fuseplane.serving import batch, batch_input
 from fuseplane.serving.api import Api
+from fuseplane.serving.caller import Caller
+from fuseplane.serving.settings import ApiSettings
 from support.models import copy_model
 from support.requests import complete, greedy
 
 GREEDY = {"temperature": 0, "max_tokens": 6, "ignore_eos": True}
 PLAIN = {"prompt": "the cat", **GREEDY}
 CHAT = {"messages": [{"role": "user", "content": "the dog"}], "seed": 1, "n": 2, "max_tokens": 6, "logprobs": True}
-
-
-class Job:
-    def __init__(self, command, model, folder):
-        self.command, self.model = command, model
-        self.input, self.output = folder / "in.jsonl", folder / "out.jsonl"
-
-    def write(self, lines):
-        encoded = [one if isinstance(one, bytes) else json.dumps(one, ensure_ascii=False).encode() for one in lines]
-        self.input.write_bytes(b"\n".join(encoded) + b"\n")
-        return self
-
-    @property
-    def words(self):
-        return ["run-batch", str(self.model), "--input-file", str(self.input), "--output-file", str(self.output)]
-
-    def run(self, *flags):
-        return self.command(*self.words, *flags)
-
-    @property
-    def rows(self):
-        return [json.loads(line) for line in self.output.read_text().splitlines()]
-
-    @property
-    def results(self):
-        bodies = [(row["custom_id"], row["response"]["body"]) for row in self.rows]
-        return [(name, body.get("choices"), body.get("error")) for name, body in bodies]
-
-    def assert_refused(self, cause, *flags):
-        before = self.output.read_bytes()
-        result = self.run(*flags)
-        assert result.status == 2 and cause in result.err and self.output.read_bytes() == before
-
-
-@pytest.fixture
-def job(command, tiny_llama, tmp_path):
-    return Job(command, tiny_llama, tmp_path)
 
 
 def numbered(count, **more):
@@ -75,7 +39,7 @@ def test_rows_hold_what_the_server_and_the_library_answer(job, llm):
     assert len({row["id"] for row in job.rows}) == 6
 
     with AsyncLLM(job.model) as served:
-        expected = [asyncio.run(Api(served).answer(url, body)) for url, body in asked]
+        expected = [asyncio.run(Api(served, ApiSettings()).answer(url, body, Caller())) for url, body in asked]
     for row, answer in zip(job.rows, expected * 2, strict=True):
         body = row["response"]["body"]
         assert (row["error"], row["response"]["status_code"], body["choices"]) == (None, 200, answer["choices"])
@@ -195,7 +159,7 @@ def test_a_dead_engine_leaves_its_lines_for_the_next_run(job, monkeypatch):
 def test_few_rows_wait_behind_a_slow_request(job, monkeypatch):
     begun, begun_meanwhile = [], []
 
-    async def answer(api, url, body):
+    async def answer(api, url, body, caller):
         begun.append(body)
         if len(begun) == 1:
             await asyncio.sleep(0.3)

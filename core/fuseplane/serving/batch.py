@@ -1,18 +1,20 @@
 """Answering a batch's requests through the server's handlers, a bounded number at a time."""
 
 import asyncio
+import random
 from collections import deque
 from collections.abc import Callable
 from itertools import islice
 from typing import Any
 
-from fuseplane.errors import EngineDeadError
+from fuseplane.errors import FuseplaneError
 from fuseplane.log import log_fault
 from fuseplane.serving.api import Api
 from fuseplane.serving.batch_input import MAX_CHARACTERS, UNDECODED, BatchInput, Record
 from fuseplane.serving.batch_output import BatchOutput
 from fuseplane.serving.bodies import parse_json, to_json
-from fuseplane.serving.errors import ApiError
+from fuseplane.serving.caller import Caller
+from fuseplane.serving.errors import CACHE_TOO_SMALL, ApiError
 
 # Finished rows wait for the earlier ones. Past these limits, no request starts until the earliest has finished.
 MAX_WAITING_ROWS = 4096
@@ -30,13 +32,15 @@ class BatchRun:
         self._has_news = asyncio.Event()
 
     async def run(self, requests: BatchInput) -> None:
-        """Writes the rows that the output lacks."""
+        """Writes the rows that the output lacks. A row's seed follows from its place, wherever the run begins."""
+        seeds = random.Random(self._api.thread.engine.settings.seed)
+        rows = ((place, record, seeds.getrandbits(64)) for place, record in enumerate(requests, 1))
         try:
-            for place, record in islice(enumerate(requests, 1), self._output.num_rows, None):
+            for row in islice(rows, self._output.num_rows, None):
                 while self._is_full:
                     await self._write_finished()
                 self._num_running += 1
-                self._unwritten.append(asyncio.create_task(self._row(place, record)))
+                self._unwritten.append(asyncio.create_task(self._row(*row)))
             while self._unwritten:
                 await self._write_finished()
         finally:
@@ -61,16 +65,16 @@ class BatchRun:
             self._waiting_bytes -= len(row)
             self._on_row()
 
-    async def _row(self, place: int, record: Record) -> tuple[bytes, bool]:
+    async def _row(self, place: int, record: Record, seed: int) -> tuple[bytes, bool]:
         row_id = self._output.job.row_id(place)
         row: dict[str, Any] = {"id": row_id, "custom_id": str(record.number), "response": None, "error": None}
         try:
             fields = _read_fields(record)
             row["custom_id"] = _custom_id(fields.pop("custom_id", None), row["custom_id"])
-            status, body = 200, await self._answer(*_route(fields), record.line)
+            status, body = 200, await self._answer(*_route(fields), seed, record.line)
         except ApiError as error:
-            if error.status == 503:  # it is not the line's fault, so the line is left for the next run
-                raise EngineDeadError(f"{error} (the same command resumes)") from None
+            if error.status == 503 or error.code == CACHE_TOO_SMALL:  # the line is not at fault, and is left for later
+                raise FuseplaneError(f"line {record.line}: {error} (the job then resumes from there)") from None
             status, body = error.status, error.body()
             code = error.code or body["error"]["type"]
             row["error"] = {"code": code, "message": f"line {record.line}: {error}", "line": record.line}
@@ -82,9 +86,9 @@ class BatchRun:
         self._waiting_bytes += len(data)
         return data, status != 200
 
-    async def _answer(self, url: str, body: Any, line: int) -> dict[str, Any]:
+    async def _answer(self, url: str, body: Any, seed: int, line: int) -> dict[str, Any]:
         try:
-            return await self._api.answer(url, body)
+            return await self._api.answer(url, body, Caller(seed=seed))
         except ApiError:
             raise
         except Exception as error:  # or every later run would stop at the same line

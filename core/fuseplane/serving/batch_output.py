@@ -8,6 +8,7 @@ import errno
 import fcntl
 import json
 import os
+import re
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -21,13 +22,14 @@ _SYNC_SECONDS = 5
 
 
 class Job(NamedTuple):
-    """Two digests."""
+    """Three digests."""
 
     requests: str
-    model: str
+    settings: str
+    files: str  # the model's. Version 0.1.0 wrote none
 
     def row_id(self, place: int) -> str:
-        return f"batch_req_{self.requests}{self.model}_{place}"
+        return f"batch_req_{''.join(self)}_{place}"
 
 
 class BatchOutput:
@@ -36,7 +38,7 @@ class BatchOutput:
     def __init__(self, path: Path, job: Job) -> None:
         self.path = path
         self.job = job
-        self.num_rows = self.num_failed = 0
+        self.num_rows = self.num_failed = self._size = 0
         self._sync_time = time.monotonic()
         with ExitStack() as files:
             try:
@@ -45,6 +47,7 @@ class BatchOutput:
                 if self._is_file:
                     self._lock()
                     self._resume()
+                    self._size = os.fstat(self._file.fileno()).st_size
             except BlockingIOError:
                 raise SettingsError(f"another run is writing {path}; wait for it, or name another file") from None
             except OSError as error:
@@ -54,12 +57,16 @@ class BatchOutput:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, kind: object, *_: object) -> None:
         with self._writing(), self._file:
             self._sync()
+            if kind is None:
+                self._check_in_place()
 
     def write(self, row: bytes, has_failed: bool) -> None:
         with self._writing():
+            self._check_in_place()
+            self._size += len(row)
             while row:
                 row = row[self._file.write(row) :]
             if time.monotonic() > self._sync_time + _SYNC_SECONDS:
@@ -73,6 +80,16 @@ class BatchOutput:
         except OSError as error:
             if error.errno not in (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP):  # a file system without locks
                 raise
+
+    def _check_in_place(self) -> None:
+        """Writing to a file that has been deleted succeeds, and the rows are lost."""
+        if self._is_file:
+            own = os.fstat(self._file.fileno())
+            if not (self.path.exists() and os.path.samestat(own, self.path.stat()) and own.st_size == self._size):
+                raise FuseplaneError(
+                    f"{self.path} was deleted, moved or edited during the run; run the command again, "
+                    "and it goes on from what that file holds"
+                )
 
     def _sync(self) -> None:
         if self._is_file:
@@ -91,15 +108,21 @@ class BatchOutput:
             ) from None
 
     def _resume(self) -> None:
+        jobs = [self.job._replace(files=""), self.job]  # rows of version 0.1.0 can only come first
         with self.path.open("rb") as rows:
             while True:
-                end, expected = rows.tell(), f'{{"id":"{self.job.row_id(self.num_rows + 1)}"'.encode()
-                if not (start := rows.read(len(expected))):
+                end = rows.tell()
+                starts = {job: f'{{"id":"{job.row_id(self.num_rows + 1)}"'.encode() for job in jobs}
+                if not (start := rows.readline(len(starts[self.job]))):
                     return
                 # After a loss of power, what had not reached the disk can read as zeros.
-                if not expected.startswith(start.rstrip(b"\0") if self.num_rows else start):
+                written = start.rstrip(b"\0") if self.num_rows else start
+                fits = [job for job, one in starts.items() if one.startswith(written[: len(one)])]
+                if not fits:
                     self._refuse(start)
-                if not (row := start + rows.readline()).endswith(b"\n"):
+                jobs = jobs[jobs.index(fits[0]) :]
+                row = start if start.endswith(b"\n") else start + rows.readline()
+                if not row.endswith(b"\n"):
                     self._file.truncate(end)
                     return
                 self.num_failed += self._has_failed(row)
@@ -111,9 +134,12 @@ class BatchOutput:
         self._refuse_damaged()
 
     def _refuse(self, start: bytes) -> NoReturn:
-        if self.num_rows or start.startswith(_ROW_START + "".join(self.job).encode()):
+        requests, settings, files = (digest.encode() for digest in self.job)
+        if re.match(re.escape(_ROW_START + requests + settings) + b"(?!%b)[0-9a-f]{%d}_" % (files, len(files)), start):
+            held = "answers from before the model's weights, config, tokenizer or chat template changed"
+        elif self.num_rows or start.startswith(_ROW_START + requests + settings):
             self._refuse_damaged()
-        if start.startswith(_ROW_START + self.job.requests.encode()):
+        elif start.startswith(_ROW_START + requests):
             held = "the output of another model, or of other model settings"
         elif start.startswith(_ROW_START):
             held = "the output of another job, or of this input before it changed"

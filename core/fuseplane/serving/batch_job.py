@@ -1,0 +1,53 @@
+"""What makes a batch job the same job, besides its requests: the settings and the files that decide the answers."""
+
+import hashlib
+import os
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from fuseplane.config import EngineSettings
+from fuseplane.loading.files import ModelFiles
+from fuseplane.loading.shards import find_shards
+
+# Those that change only speed or memory may differ when a job resumes. Outputs store the digest of this tuple's values.
+_SETTINGS = (
+    *("model", "revision", "tokenizer", "skip_tokenizer_init", "chat_template", "dtype", "quantization"),
+    *("load_format", "kv_cache_dtype", "max_model_len", "hf_overrides", "generation_config", "seed"),
+)
+_MODEL_FILES = ("config.json", "generation_config.json", "hf_quant_config.json", "quantize_config.json")
+_TOKENIZER_FILES = (
+    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "tokenizer.model"),
+    *("tiktoken.model", "vocab.json", "vocab.txt", "merges.txt", "chat_template.jinja", "chat_template.json"),
+    "additional_chat_templates/tool_use.jinja",
+)
+
+
+def settings_digest(settings: EngineSettings, served_names: list[str]) -> str:
+    values = {name: getattr(settings, name) for name in _SETTINGS}
+    if Path(settings.model).is_dir():
+        values["model"] = str(Path(settings.model).resolve())
+    return hashlib.blake2b(repr((values, served_names)).encode(), digest_size=4).hexdigest()
+
+
+def files_digest(settings: EngineSettings, model: ModelFiles, tokenizer: ModelFiles) -> str:
+    """Of their contents, so a model that is copied or downloaded again is the same model."""
+    paths = list(_find(settings, model, _MODEL_FILES))
+    if settings.load_format != "dummy" and paths:  # a folder with no config gets the engine's own error
+        paths += find_shards(model)
+    if not settings.skip_tokenizer_init:
+        paths += _find(settings, tokenizer, _TOKENIZER_FILES)
+    if settings.chat_template and os.path.isfile(settings.chat_template):  # noqa: PTH113 - it may be too long for Path
+        paths.append(Path(settings.chat_template))
+    with ThreadPoolExecutor() as pool:
+        return hashlib.blake2b(b"".join(pool.map(_digest, paths)), digest_size=4).hexdigest()
+
+
+def _find(settings: EngineSettings, files: ModelFiles, names: tuple[str, ...]) -> Iterator[Path]:
+    code = [name for name in files.names() if name.endswith(".py")] if settings.trust_remote_code else []
+    return filter(None, map(files.find, (*names, *sorted(code))))
+
+
+def _digest(path: Path) -> bytes:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").digest()
