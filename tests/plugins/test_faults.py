@@ -134,3 +134,19 @@ def test_a_plugin_that_states_no_version_is_of_the_first(command, install_backen
     assert "acme" not in verdicts(command)
     monkeypatch.setattr("fuseplane.plugins.plugin.INTERFACE_VERSION", 2)
     assert "interface 1, and this Fuseplane has interface 2" in verdicts(command)["acme"]
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "cause"),
+    [
+        ('"take_rows"', '"take_row"', "is for take_row, which is no op.*did you mean take_rows"),
+        ('"take_rows"', '"nothing_like_it"', "which is no op"),
+        ("lambda x, rows: x[rows]", "lambda x, indices: x[indices]", "cannot be called like take_rows.*take x, rows"),
+        ("lambda site, runtime:", "lambda site:", "raised TypeError"),
+        ("priority=50", "declines=lambda site: site.args['row']", "raised KeyError"),
+    ],
+)
+def test_a_slip_in_a_kernels_names_is_an_error_at_start_up(install_backend, make_llm, old, new, cause):
+    install_backend("acme", KERNEL.replace(old, new))
+    with pytest.raises(PlatformError, match=f"backend acme is broken .its kernel acme_rows .*{cause}"):
+        make_llm()

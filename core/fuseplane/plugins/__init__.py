@@ -45,8 +45,14 @@ class Plugins:
         """Every plugin's answers to a hook, in one list."""
         found = []
         for plugin in self._in_order(device):
+            own = []
             with self._guard(plugin, device):
-                found += plugin.listed(hook, DECLARATIONS[hook], device=device)
+                own = plugin.listed(hook, DECLARATIONS[hook], device=device)
+            if hook == "fuseplane_kernels" and not _is_ours(plugin.entry):
+                from fuseplane.plugins.kernels import checked  # which imports torch
+
+                own = [checked(kernel, plugin) for kernel in own]
+            found += own
         return found
 
     def built_in(self, hook: str, device: Device) -> list[Any]:
@@ -81,7 +87,7 @@ class Plugins:
 
     def survey(self, wanted: str | None, additional_config: Mapping[str, Mapping[str, Any]]) -> list[Verdict]:
         """What became of each platform, and why. At most one is chosen."""
-        self._check_installed(wanted)
+        wanted = self._installed(wanted)
         if any(verdict.name == wanted for verdict in self._broken):
             additional_config = {}  # it may be for that backend, whose fault is the thing to report
         options = self._options(additional_config)
@@ -108,7 +114,7 @@ class Plugins:
 
         With `may_be_absent`, a platform that is asked for and has no device gives its example.
         """
-        device = self._find_device(wanted, additional_config, may_be_absent)
+        device = self._find_device(self._installed(wanted), additional_config, may_be_absent)
         examples = [platform.example for platform in self._platforms if platform.example]
         known = sorted(device.libraries.union(*(example.libraries for example in examples)))
         removed = {name.lower() for name in without}
@@ -119,7 +125,7 @@ class Plugins:
 
     def devices(self, wanted: str | None = None) -> Iterator[Device]:
         """A typical device of each platform: its example, or else the one that is here."""
-        self._check_installed(wanted)
+        wanted = self._installed(wanted)
         for verdict in self._broken:
             if verdict.name == wanted:
                 raise _fatal(verdict.name, verdict.reason)
@@ -233,11 +239,13 @@ class Plugins:
             "repair or install a backend, or choose one that `fuseplane backends` shows"
         )
 
-    def _check_installed(self, wanted: str | None) -> None:
+    def _installed(self, wanted: str | None) -> str | None:
+        """The name as its backend spells it."""
         known = self.names
-        if wanted is not None and wanted not in known:
+        if wanted is not None and wanted not in known and (wanted := wanted.lower()) not in known:
             remedy = suggest(wanted, known, f"choose from {', '.join(known)}, or install its backend")
             raise SettingsError(f"platform {wanted} is not installed{self._unless_broken()}; {remedy}")
+        return wanted
 
     def _unless_broken(self) -> str:
         """A plugin that did not load has not said which names are its own."""

@@ -70,6 +70,9 @@ class Plugin:
     def owns(self, device: Device) -> bool:
         return any(platform.name == device.platform for platform in self.platforms)
 
+    def implements(self, hook: str) -> bool:
+        return bool(getattr(self._manager.hook, hook).get_hookimpls())
+
     def answer(self, hook: str, **arguments: Any) -> Any:
         """None if it has no such hook. A `FuseplaneError` passes, and any other fault becomes a `PluginError`."""
         if self._serves is not None and "device" in arguments and arguments["device"].platform not in self._serves:

@@ -1,0 +1,47 @@
+"""Holding a plugin's kernel to its op, so that a slip in a name is an error at start-up."""
+
+import inspect
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from fuseplane.backend import Kernel, Runtime, Site
+from fuseplane.errors import FuseplaneError, PlatformError, suggest
+from fuseplane.ops import Op
+from fuseplane.plugins.plugin import Plugin, cause_of
+
+
+def checked(kernel: Kernel, plugin: Plugin) -> Kernel:
+    def broken(cause: str, remedy: str) -> PlatformError:
+        return PlatformError(f"backend {plugin.name} is broken (its kernel {kernel.name} {cause}); {remedy}")
+
+    def declines(site: Site) -> str | None:
+        return guarded(kernel.declines, site)
+
+    def load(site: Site, runtime: Runtime) -> Callable[..., Any]:
+        run: Callable[..., Any] = guarded(kernel.load, site, runtime)
+        try:
+            inspect.signature(run).bind(**site.args)
+        except TypeError as error:
+            raise broken(f"cannot be called like {site.op}: {error}", f"take {', '.join(site.args)}") from None
+        except ValueError:  # a native function may have no signature
+            pass
+        return run
+
+    def guarded(function: Callable[..., Any], *arguments: Any) -> Any:
+        try:
+            return function(*arguments)
+        except FuseplaneError:
+            raise
+        except Exception as error:
+            remedy = f"repair it, or put {kernel.name} in disabled_kernels"
+            raise broken(f"raised {cause_of(error)}", remedy) from error
+
+    if kernel.op not in Op.names:
+        # A plugin's model may define an op only when that model is loaded.
+        is_modeller = plugin.implements("fuseplane_architecture")
+        if remedy := suggest(
+            str(kernel.op), Op.names, "" if is_modeller else "correct it", 0.9 if is_modeller else 0.6
+        ):
+            raise broken(f"is for {kernel.op}, which is no op", remedy)
+    return replace(kernel, declines=declines, load=load)
