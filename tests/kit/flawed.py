@@ -161,6 +161,8 @@ def rms_norm(fault, x, weight, eps, round_first):
     if fault == "ignored stride":
         x = x.as_strided(x.shape, (x.shape[1], 1))
     out = ops.rms_norm(x, weight, 0 if fault == "dropped epsilon" else eps, round_first)
+    if fault == "NaN taken as zero":
+        out = out.nan_to_num(0, 0, 0)
     if fault == "changed input":
         x.copy_(out)
     if fault == "rows past a tile":

@@ -5,6 +5,7 @@ import re
 import pytest
 
 from fuseplane.compiler import inductor
+from fuseplane.errors import PlatformError
 
 NORM, QUANTIZE = "kernel/flawed_rms_norm/rms_norm", "kernel/flawed_quantize/quantize"
 ROPE, PAGES = "kernel/flawed_rope_write_kv/rope_write_kv", "attention/flawed_cache/pages"
@@ -24,10 +25,11 @@ FAULTS = [
     ("key stored as the value", ROPE, "result 2"),
     ("ignored top-p", "kernel/flawed_sample/sample", WRONG),
     ("residual left out", "kernel/flawed_add_and_norm/add_and_norm", "result 1"),
-    ("misspelt op", "kernel/flawed_rmsnorm/rmsnorm", "no plan has an op called rmsnorm"),
     ("ignored last page", PAGES, "a step of 1 token"),
     ("pages taken as contiguous", PAGES, "outside its pages"),
     ("masked by multiplying", PAGES, "has nan"),
+    ("masked by multiplying", "engine/nan", "reaches another"),
+    ("NaN taken as zero", "engine/nan", "gets the tokens"),
     ("write outside its slot", PAGES, "belongs to no sequence"),
     ("ignored window", PAGES, "window 21"),
     ("ignored sinks", PAGES, "sinks"),
@@ -59,7 +61,7 @@ FAULTS = [
     ("residual left out", "level/2", "positions are wrong"),
 ]
 # These exist only with their fault. The CPU's own claims of invariance are the ones that pass.
-ONLY_WITH_IT = ("rmsnorm", "/weights", "/cache", "invariance/engine", "fuse_act_quant")
+ONLY_WITH_IT = ("/weights", "/cache", "invariance/engine", "fuse_act_quant")
 SOUND = list(dict.fromkeys(name for _, name, _ in FAULTS if not any(part in name for part in ONLY_WITH_IT)))
 
 
@@ -81,6 +83,11 @@ def test_without_its_fault_the_check_passes(run, name):
     result = run(name)
     assert (result.status, result.message) == ("passed", "")
     assert result.details["steps"]
+
+
+def test_a_misspelt_op_stops_the_run(run):
+    with pytest.raises(PlatformError, match=r"backend flawed is broken.*rmsnorm.*did you mean rms_norm"):
+        run(NORM, "misspelt op")
 
 
 def test_the_failing_input_is_cut_down_to_the_smallest(run):

@@ -83,7 +83,7 @@ def hold_engine(
         plan = ours.engine.plan
 
         def trial(spans: Spans) -> None:
-            _judge(_errors(ours, theirs, spans, scores_prompts), tolerance or _tolerance(case, plan), case, plan)
+            _judge(_errors(ours, theirs, spans, scores_prompts), tolerance or tolerance_for(case, plan), case, plan)
 
         ran, stats = hold(subject, title, trial, tried, describe, most_cuts=12), ours.get_stats()
     if stats.num_held_blocks:
@@ -104,7 +104,7 @@ def _quantised_to(plan: Plan) -> set[str]:
     return elements | {"fp8"} if plan.cache.fp8 else elements
 
 
-def _tolerance(case: Case, plan: Plan) -> float:
+def tolerance_for(case: Case, plan: Plan) -> float:
     # A kernel may multiply integer weights by activations that it rounds to int8 itself.
     kinds = {case.dtype, *_quantised_to(plan), *["int8"] * case.scheme.startswith("int")}
     return max(_TOLERANCES.get(kind, 0) for kind in kinds)
@@ -122,13 +122,13 @@ def _errors(ours: LLM, theirs: LLM, spans: Spans, scores_prompts: bool) -> list[
     for span, output, text, truth in zip(spans, outputs, texts, truths, strict=True):
         if len(text) != span.end + 1:
             raise Failed(f"request {span.seq} has {len(text) - span.first - 1} new tokens, not {span.end - span.first}")
-        expected = _table(truth.prompt_logprobs, size)
+        expected = logprob_table(truth.prompt_logprobs, size)
         off, spread = torch.zeros(len(expected)), expected.std(1)
         # How far each chosen token is from the best, which a sampler that is right keeps within a few errors.
         gaps = expected.amax(1) - expected.gather(1, torch.tensor(text[1:])[:, None])[:, 0]
         off[span.first :] = gaps[span.first :] / spread[span.first :] / 5
         if scores_prompts:
-            actual = _table([*(output.prompt_logprobs or ()), *(output.outputs[0].logprobs or ())], size)
+            actual = logprob_table([*(output.prompt_logprobs or ()), *(output.outputs[0].logprobs or ())], size)
             if actual.shape != expected.shape:
                 raise Failed(f"request {span.seq} has {len(actual)} rows of logprobs, not {len(expected)}")
             off = off.maximum((actual - expected).square().mean(1).sqrt() / spread)
@@ -166,12 +166,12 @@ def _generate(llm: LLM, prompts: list[list[int]], params: list[SamplingParams]) 
     return llm.generate(given, params, use_tqdm=False)
 
 
-def _table(rows: Sequence[Logprobs | None] | None, size: int) -> Tensor:
+def logprob_table(rows: Sequence[Logprobs | None] | None, size: int) -> Tensor:
     found = [[row[token].logprob if token in row else torch.nan for token in range(size)] for row in rows or () if row]
     return torch.tensor(found).view(-1, size)
 
 
-def _all_fusions(subject: Subject, **compilation: Any) -> dict[str, Any]:
+def all_fusions(subject: Subject, **compilation: Any) -> dict[str, Any]:
     return fusing(tuple(flag for flag in subject.flags if flag not in COLLECTIVE_FLAGS), **compilation) | SMALL_STEPS
 
 
@@ -185,7 +185,7 @@ def usual_case(subject: Subject, case: Case) -> Case:
 
 def check_model(subject: Subject, case: Case) -> Details:
     """With every fusion that the platform has. A quantised one is first compared layer by layer."""
-    case, settings = usual_case(subject, case), _all_fusions(subject)
+    case, settings = usual_case(subject, case), all_fusions(subject)
     case = case if case.family in FAMILIES else replace(case, num_layers=1)
     plan = subject.plan(case, Variation())
     if plan is None or not any(getattr(weight, "scheme", None) for weight in plan.weights):
@@ -211,7 +211,7 @@ def check_level(subject: Subject, level: int) -> Details:
 def check_capture(subject: Subject, mode: str) -> Details:
     """Lengths, tables, the number of sequences and the choice of experts all change after the step is recorded."""
     families = subject.effort(["Llama"], ["Llama", "DeepseekV3"], ["Llama", "DeepseekV3", "GptOss"])
-    cases, settings = (usual_case(subject, Case(one)) for one in families), _all_fusions(subject, cudagraph_mode=mode)
+    cases, settings = (usual_case(subject, Case(one)) for one in families), all_fusions(subject, cudagraph_mode=mode)
     # A size may be recorded by its first step, so each must come again.
     tried = subject.effort([ALONE, TOGETHER], [ALONE, MANY], [ALONE, MANY])
     try:
@@ -223,14 +223,14 @@ def check_capture(subject: Subject, mode: str) -> Details:
 
 def check_prompt_logprobs(subject: Subject) -> Details:
     """Of prompts that are cut into chunks, beside others that decode."""
-    settings = _all_fusions(subject) | {"max_num_batched_tokens": 8}
+    settings = all_fusions(subject) | {"max_num_batched_tokens": 8}
     return hold_engine(subject, usual_case(subject, Case("Llama", dtype="float16")), settings)
 
 
 def check_preemption(subject: Subject, mode: str) -> Details:
     """The prompts fit the cache together, and their continuations do not."""
     case = usual_case(subject, Case("Llama", dtype="float16"))
-    settings = _all_fusions(subject) | {"num_gpu_blocks_override": 3, "preemption_mode": mode}
+    settings = all_fusions(subject) | {"num_gpu_blocks_override": 3, "preemption_mode": mode}
     details = hold_engine(subject, case, settings, [steps.spans_of((13, 19), (14, 19))])
     if not details["swaps" if mode == "swap" else "preemptions"]:
         raise Failed(f"in a cache of 3 blocks, no request was preempted by {mode}")
@@ -240,7 +240,7 @@ def check_preemption(subject: Subject, mode: str) -> Details:
 def check_batch_invariance(subject: Subject) -> Details:
     """In that mode the logits are right, and the same bits for a request that runs alone."""
     case = usual_case(subject, Case("Qwen3"))
-    settings = _all_fusions(subject) | {"batch_invariant": True, "max_num_batched_tokens": 16}
+    settings = all_fusions(subject) | {"batch_invariant": True, "max_num_batched_tokens": 16}
 
     def trial(spans: Spans) -> None:
         size = llm.engine.model.config.vocab_size
@@ -248,7 +248,7 @@ def check_batch_invariance(subject: Subject) -> Details:
         together = _generate(llm, _prompts(spans, size), wanted)
         for span, prompt, params, output in zip(spans, _prompts(spans, size), wanted, together, strict=True):
             (alone,) = _generate(llm, [prompt], [params])
-            tables = (_table(one.outputs[0].logprobs, size) for one in (output, alone))
+            tables = (logprob_table(one.outputs[0].logprobs, size) for one in (output, alone))
             assert_same_bits(f"beside the others, the table of request {span.seq}'s logprobs", *tables)
 
     try:
@@ -269,4 +269,4 @@ def check_batch_invariance(subject: Subject) -> Details:
 
 def check_two_ranks(subject: Subject, case: Case) -> Details:
     require_two_devices(subject)
-    return hold_engine(subject, usual_case(subject, case), _all_fusions(subject) | {"tensor_parallel_size": 2})
+    return hold_engine(subject, usual_case(subject, case), all_fusions(subject) | {"tensor_parallel_size": 2})

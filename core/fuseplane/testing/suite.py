@@ -10,7 +10,7 @@ from typing import Any
 
 from fuseplane.backend import CUDAGraphMode
 from fuseplane.errors import SettingsError, suggest
-from fuseplane.testing import engine_timing, engines, inductor, linear, timing
+from fuseplane.testing import engine_timing, engines, inductor, isolation, linear, timing
 from fuseplane.testing.attention import ASPECTS, check_attention
 from fuseplane.testing.cases import FAMILIES, Case
 from fuseplane.testing.cells import check_cell
@@ -83,6 +83,7 @@ def _declared(subject: Subject) -> Iterator[tuple[Any, ...]]:
         yield "inductor/piece", inductor.check_piece
     for case in (*_MODELS, *map(Case, subject.settings.model)):
         yield f"model/{Path(case.family).name}/{case.scheme}", engines.check_model, case
+    yield "engine/nan", isolation.check_nan
     yield "engine/prompt_logprobs", engines.check_prompt_logprobs
     yield from ((f"engine/preemption/{mode}", engines.check_preemption, mode) for mode in ("recompute", "swap"))
 
