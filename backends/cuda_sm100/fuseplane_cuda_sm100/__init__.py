@@ -26,4 +26,5 @@ def declare(device: Device) -> Declarations:
     return declared
 
 
-BACKEND = GpuBackend([Target(nvidia.example("sm100", "NVIDIA B200", 180), ("cuda",))], find_card, declare, ADAPTERS)
+TARGET = Target(nvidia.example("sm100", "NVIDIA B200", 180), aliases=("cuda", "b200", "b100", "gb200"))
+BACKEND = GpuBackend([TARGET], find_card, declare, ADAPTERS)

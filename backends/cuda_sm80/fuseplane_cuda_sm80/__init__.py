@@ -17,8 +17,9 @@ def declare(device: Device) -> Declarations:
     return declared
 
 
+_AMPERE = ("a100", "a800", "a10", "a10g", "a30", "a40")
 TARGETS = (
-    Target(nvidia.example("sm80", "NVIDIA A100", 80, fp8=None), aliases=("cuda",), also_serves=("sm86",)),
-    Target(nvidia.example("sm89", "NVIDIA L40S", 48), aliases=("cuda",)),
+    Target(nvidia.example("sm80", "NVIDIA A100", 80, fp8=None), aliases=("cuda", *_AMPERE), also_serves=("sm86",)),
+    Target(nvidia.example("sm89", "NVIDIA L40S", 48), aliases=("cuda", "l4", "l40", "l40s", "rtx4090")),
 )
 BACKEND = GpuBackend(TARGETS, find_card, declare, ADAPTERS)

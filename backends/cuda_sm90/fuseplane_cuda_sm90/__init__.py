@@ -18,5 +18,6 @@ def declare(device: Device) -> Declarations:
     return declared
 
 
-TARGET = Target(nvidia.example("sm90", "NVIDIA H100", 80), aliases=("cuda",), stands_for=("cuda",))
+_ALIASES = ("cuda", "h100", "h200", "h800", "h20", "gh200")
+TARGET = Target(nvidia.example("sm90", "NVIDIA H100", 80), aliases=_ALIASES, stands_for=("cuda",))
 BACKEND = GpuBackend([TARGET], find_card, declare, ADAPTERS)

@@ -24,8 +24,9 @@ def declare(device: Device) -> Declarations:
     return declared
 
 
+_MI300 = ("mi300x", "mi300a", "mi325x")
 TARGETS = (
-    Target(_example("gfx942", "AMD Instinct MI300X", 192, "e4m3fnuz"), _ALIASES, stands_for=_ALIASES),
-    Target(_example("gfx950", "AMD Instinct MI350X", 288, "e4m3fn"), _ALIASES),
+    Target(_example("gfx942", "AMD Instinct MI300X", 192, "e4m3fnuz"), (*_ALIASES, *_MI300), stands_for=_ALIASES),
+    Target(_example("gfx950", "AMD Instinct MI350X", 288, "e4m3fn"), (*_ALIASES, "mi350x", "mi355x")),
 )
 BACKEND = GpuBackend(TARGETS, find_card, declare, ADAPTERS, {NAMESPACE: RocmSettings}, lambda _: bool(find_aiter()))
