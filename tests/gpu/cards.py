@@ -116,6 +116,31 @@ def sampling_of(rows, edits=None, device="cpu"):
     return Sampling(**{name: tensor.to(device) for name, tensor in tensors.items()})
 
 
+def assert_spoiled_rows_are_found(sample, logits, sampling):
+    """Such a row gets a token whose logit is not finite, and its neighbours get their usual tokens."""
+    expected = ops.sample(logits, sampling)
+    for first in (0, 1):
+        spoiled = logits.clone()
+        for index, row in enumerate(spoiled[first::2]):
+            value, columns = ((torch.nan, slice(None)), (torch.nan, -2), (torch.inf, -2), (-torch.inf, slice(None)))[
+                index % 4
+            ]
+            row[columns] = value
+        tokens = sample(logits=spoiled, sampling=sampling)
+        assert not spoiled.gather(1, tokens.long()[:, None])[first::2].isfinite().any()
+        assert torch.equal(tokens[1 - first :: 2], expected[1 - first :: 2])
+
+
+def assert_nan_stays_in_rows(caches, rows, attend):
+    """These rows of the step are the second sequence's. Its queries and all of its blocks become NaN."""
+    query = caches.write().query()
+    expected = attend(query)
+    query[rows], expected[rows] = torch.nan, torch.nan
+    caches.ours.blocks[caches.tables[1]] = torch.nan
+    torch.testing.assert_close(attend(query), expected, rtol=0, atol=0, equal_nan=True)
+    assert expected.isnan().any(1).sum() == rows.stop - rows.start
+
+
 def random_part(scheme, width, depth, dtype, has_bias=False):
     """Every finite code occurs. Outputs are near 1, and projections' scales lie far apart."""
     bias = torch.randn(width).to(dtype) if has_bias else None

@@ -116,7 +116,6 @@ def fake_card(has_toolkit=False):
             patch.object(installed, "torch_build", lambda: "cuda"),
             patch.multiple(
                 backend,
-                torch_build=lambda: "cuda",
                 find_toolkit=lambda _: Path("/a/toolkit") if has_toolkit else None,
                 building_with=lambda *_: nullcontext(),
             ),

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from gpu.cards import assert_quantized_alike, assert_same_bits, layer_of, spec_of, step_of
+from gpu.cards import assert_nan_stays_in_rows, assert_quantized_alike, assert_same_bits, layer_of, spec_of, step_of
 
 from fuseplane import ops
 from fuseplane.reference.attention import ReferenceCache
@@ -120,6 +120,13 @@ def test_a_long_context_is_split_and_merged(card_of, launched, dtype, layer):
     caches.assert_same_attention(None if layer.latent_size else torch.randn(layer.num_heads) + 4)
     assert launched[1:] == ["attention_kernel", "merge_kernel"]
     assert caches.ours.workspace_bytes >= 4 * 7 * layer.num_heads * layer.value_size * 2
+
+
+@pytest.mark.parametrize("layer", [layer_of(6, 2, 24), LATENT], ids=["plain", "latent"])
+@pytest.mark.parametrize("max_context", [64, 1024], ids=["whole", "split"])
+def test_nan_stays_in_its_sequence(card_of, layer, max_context):
+    caches = Caches(card_of("sm90"), layer, torch.bfloat16, [(14, 17), (3, 5), (20, 21)], max_context=max_context)
+    assert_nan_stays_in_rows(caches, slice(3, 5), lambda query: caches.ours.attend(caches.layer, query, None))
 
 
 def test_the_full_size_of_a_latent(card_of):

@@ -1,8 +1,10 @@
 """Sampling and routing choose exactly what their references choose."""
 
+from functools import partial
+
 import pytest
 import torch
-from gpu.cards import sampling_of
+from gpu.cards import assert_spoiled_rows_are_found, sampling_of
 
 from fuseplane import ops
 from support.native import activations, assert_rounding_apart
@@ -53,6 +55,12 @@ def test_edits_apply_in_every_part_of_a_row(card_of):
     assert copy[0].isinf().sum() == 1500
     assert torch.equal(copy[1], logits[1])
     assert copy[2, 8999] == (logits[2, 8999] + 9) / 1.5 - 0.25
+
+
+@pytest.mark.parametrize("size", [67, 4100])  # one part, and two
+def test_a_row_with_nan_gets_a_token_that_shows_it(card_of, size):
+    logits = activations(len(FILTERS), size, torch.float32)
+    assert_spoiled_rows_are_found(partial(card_of("sm90").run, ops.sample), logits, sampling_of(FILTERS))
 
 
 @pytest.mark.filterwarnings("ignore:All-NaN")

@@ -4,7 +4,7 @@ from dataclasses import replace
 from functools import partial
 
 import torch
-from gpu.cards import assert_quantized_alike, layer_of, random_part, spec_of, step_of
+from gpu.cards import assert_quantized_alike, assert_spoiled_rows_are_found, layer_of, random_part, spec_of, step_of
 from nvidia.bench import Bench, TwoRanks
 
 from fuseplane import ops
@@ -20,18 +20,18 @@ WEIGHTS = {
     "fp8_group": WeightScheme("fp8", 128, 128, activations=GROUP),
     "nvfp4": WeightScheme("nvfp4", 16, activations=NVFP4),
 }
-TABLES = [[7, 2, 9], [4, 0], [1, 8, 5], [3]]
+TABLES = [[7, 2, 9, 6, 11, 10], [4, 0], [1, 8, 5], [3]]
 # Prompts; then a decode that opens a page and one that fills one, before a chunk and a new prompt; then only decodes.
-STEPS = [[(0, 32), (0, 15), (0, 5)], [(32, 33), (15, 16), (5, 35), (0, 3)], [(33, 34), (16, 17), (35, 36)]]
+STEPS = [[(0, 80), (0, 15), (0, 5)], [(80, 81), (15, 16), (5, 35), (0, 3)], [(81, 82), (16, 17), (35, 36)]]
 
 
 def attention(bench, dtype, layer, fp8=False, has_sinks=False, scheme=None, steps=STEPS):
     """The cache starts full of NaN. Each step has padding, and the last also runs as a graph would run it."""
-    spec = spec_of([replace(layer, index=0), layer := replace(layer, index=1)], dtype, max_context=48, fp8=fp8)
+    spec = spec_of([replace(layer, index=0), layer := replace(layer, index=1)], dtype, max_context=96, fp8=fp8)
     ours, plain = bench.cache(spec), ReferenceCache(spec, bench.runtime)
     for cache in (ours, plain):
         cache.scales = [(1.0, 1.0), (0.02, 0.05) if fp8 else (1.0, 1.0)]
-        cache.allocate(10, 0)
+        cache.allocate(12, 0)
         cache.blocks.view(torch.uint8).fill_(0xFF)
     sinks = (torch.randn(layer.num_heads) + 2).to(dtype) if has_sinks else None
     scale = scheme and torch.tensor([0.01])
@@ -123,6 +123,7 @@ def sampling(bench):
     for order in ([23, 4, 9, 2, 17], [9], []):
         moved = rules([rows[row] for row in order] or rows)
         assert torch.equal(bench.run(ops.sample, logits=logits[order], sampling=moved), expected[order])
+    assert_spoiled_rows_are_found(partial(bench.run, ops.sample), logits, rules(rows))
 
 
 def tuning(bench):
@@ -140,7 +141,7 @@ _GROUPED, _WINDOWED = layer_of(6, 2, 64), layer_of(2, 1, 128, window=9)
 _ALL, _LARGE = ("sm80", "sm89", "sm90", "sm100"), ("sm90", "sm100")
 # By name: the cards, and the case.
 CASES = {
-    "attention": (_ALL, partial(attention, dtype=BF16, layer=_GROUPED)),
+    "attention": (_ALL, partial(attention, dtype=BF16, layer=layer_of(6, 2, 128))),
     "window, sinks": (_ALL, partial(attention, dtype=FP16, layer=_WINDOWED, has_sinks=True)),
     "soft cap": (_ALL[:3], partial(attention, dtype=FP16, layer=replace(_GROUPED, softcap=1.5))),
     "FP8 cache": (_ALL, partial(attention, dtype=BF16, layer=_GROUPED, fp8=True)),
@@ -150,6 +151,7 @@ CASES = {
         partial(attention, dtype=FP16, layer=_GROUPED, fp8=True, has_sinks=True, scheme=NVFP4),
     ),
     "MLA": (_ALL, partial(attention, dtype=FP16, layer=_latent(128))),
+    "MLA, DeepSeek's size": (_ALL, partial(attention, dtype=BF16, layer=_latent(512))),
     "MLA, FP8 cache": (("sm90",), partial(attention, dtype=BF16, layer=_latent(512), fp8=True)),
     "FP8 product": (("sm100",), partial(product, dtype=FP16, variant="fp8_static", widths=(48,))),
     "FP8 product, no bias": (

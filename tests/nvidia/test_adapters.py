@@ -7,7 +7,7 @@ from unittest.mock import patch
 import pytest
 import torch
 from gpu.cards import layer_of, spec_of
-from nvidia.bench import Bench, TwoRanks
+from nvidia.bench import Bench, Spy, TwoRanks
 from nvidia.cases import BF16, CASES, FP16, WEIGHTS, run_case
 
 from fuseplane import ops
@@ -17,8 +17,9 @@ from fuseplane_gpu.emulator.flashinfer.contract import ContractError
 from fuseplane_gpu.flashinfer import activation, all_reduce, fp8_block_linear, library
 from fuseplane_gpu.flashinfer.trtllm import TrtllmCache
 from fuseplane_gpu.runtime import GpuRuntime
+from support.plans import ON_RANDOM_WEIGHTS, write_config
 
-SAMPLE = [(card, name) for name, (cards, _) in CASES.items() for card in cards if card != "sm89"]
+SAMPLE = [(card, name) for name, (cards, _) in CASES.items() for card in cards if card != "sm89" and "size" not in name]
 
 
 @pytest.mark.parametrize(
@@ -57,6 +58,21 @@ def test_the_stand_in_refuses_what_the_real_one_would_misread():
         trtllm.trtllm_batch_decode_with_kv_cache(*given, out=query.to(torch.float8_e4m3fn))
     with pytest.raises(ContractError, match="mm_fp4 is not for sm90"):
         Bench("sm90").flashinfer.mm_fp4(packed, packed.T, plain_scales, plain_scales.T)
+
+
+def test_the_warm_up_on_sm90_multiplies_each_shape_of_weight_by_every_size_of_tile(make_llm, tmp_path):
+    model, shapes = write_config(tmp_path, scheme="fp8_group", num_hidden_layers=2), []
+
+    def noting(self, max_rows, original=fp8_block_linear.Linear._build_every_tile):
+        with patch.object(self, "_gemm", Spy(self._gemm, "", calls := [])):
+            original(self, 200)  # an emulated warm-up is too short to show it
+        assert (max_rows, [len(call.result) for call in calls]) == (2, [200, 192, 128, 64, 31, 24, 16])
+        shapes.append(calls[0].named["weight"].shape)
+
+    settings = {"optimization_level": 0, "max_num_seqs": 1, "max_num_batched_tokens": 2} | ON_RANDOM_WEIGHTS
+    with patch.object(fp8_block_linear.Linear, "_build_every_tile", noting):
+        make_llm(model, platform="cuda_sm90", emulate="kernels", **settings)
+    assert sorted(shapes) == [(128, 128), (128, 256), (512, 128)]  # Q, K and V share blocks, so ours runs them
 
 
 def _reduce(bench, group, rows):

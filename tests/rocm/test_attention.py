@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from gpu.cards import layer_of, spec_of
+from gpu.cards import assert_nan_stays_in_rows, layer_of, spec_of
 from rocm.cards import Caches, assert_a_step_apart, assert_quantized_near
 
 from fuseplane import ops
@@ -52,6 +52,13 @@ def test_unified_attention(any_card, layer, chunks, dtype, settings):
         query = caches.query()
         assert_rounding_apart(*(cache.attend(caches.layer, query, sinks) for cache in caches.both))
     assert any_card.library.called == ["unified_attention"] * 2
+
+
+@pytest.mark.parametrize(("chunks", "max_context"), [(MIXED, 256), (DECODE, 1024)], ids=["mixed", "split"])
+def test_nan_stays_in_its_sequence(any_card, chunks, max_context):
+    caches = Caches(any_card, UNIFIED, HEADS, BF16, chunks, max_context=max_context)
+    first = chunks[0][1] - chunks[0][0]
+    assert_nan_stays_in_rows(caches, slice(first, first + 1), lambda rows: caches.ours.attend(caches.layer, rows, None))
 
 
 @pytest.mark.parametrize(("backend", "calling"), [(UNIFIED, "unified_attention"), (PAGED, None)])

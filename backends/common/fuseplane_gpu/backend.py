@@ -25,10 +25,10 @@ from fuseplane.backend import (
     Unavailable,
     hookimpl,
 )
-from fuseplane_gpu import evidence
+from fuseplane_gpu import evidence, installed
 from fuseplane_gpu.declare import Declarations
 from fuseplane_gpu.distributed import DISTRIBUTED
-from fuseplane_gpu.installed import is_installed, torch_build, why_unusable
+from fuseplane_gpu.installed import is_installed, why_unusable
 from fuseplane_gpu.package import Package
 from fuseplane_gpu.toolkit import building_with, find_toolkit
 from fuseplane_gpu.triton_kernels import TRITON
@@ -152,7 +152,9 @@ class GpuBackend:
     def fuseplane_compiler(self, device: Device) -> Inductor | None:
         if not self._serves(device):
             return None
-        if torch_build() != (vendor := _vendor(device.architecture)):  # this machine only plans for the device
+        if installed.torch_build() != (
+            vendor := _vendor(device.architecture)
+        ):  # this machine only plans for the device
             return Inductor(spares=_SPARED)
         # Without a compiler, `custom_ops` is `all`, and the plain ops run our kernels.
         home = find_toolkit(vendor)

@@ -13,6 +13,7 @@ from fuseplane.backend import Device, PlatformError, Program, Replay, Runtime, S
 from fuseplane_gpu.capture.graphs import Graphs
 from fuseplane_gpu.capture.padding import Padding
 from fuseplane_gpu.capture.recorder import CardRecorder, Recorder, Work
+from fuseplane_gpu.toolkit import export_cuda_toolkit
 
 __all__ = ["GpuRuntime", "Padding"]
 
@@ -33,6 +34,8 @@ class GpuRuntime(Runtime):
         super().__init__(device)
         # Around the warm-up, if the settings ask for tuning. Kernels add these as they load, each under its own key.
         self.while_tuning: dict[Hashable, Context] = {}
+        # For a library that compiles for more sizes than the dummy steps have. Each runs once, given the most tokens.
+        self.extra_warm_ups: dict[Hashable, Callable[[int], None]] = {}
         self.graphs = Graphs()
         self._shared: dict[Hashable, object] = {}
         self._replays: list[Work] = []
@@ -73,6 +76,8 @@ class GpuRuntime(Runtime):
             for context in list(self.while_tuning.values()) if tunes else ():
                 stack.enter_context(context())
             self.graphs.warm_up(program, self.max_warm_up_tokens)
+            while self.extra_warm_ups:
+                self.extra_warm_ups.popitem()[1](min(program.cache.spec.max_tokens, self.max_warm_up_tokens))
 
     def capture(self, program: Program) -> Replay:
         if any(call.site.attention_backend == "reference" for call in program.calls):
@@ -95,6 +100,8 @@ class GpuRuntime(Runtime):
 
     def library(self, name: str) -> Any:
         """A vendor's package. Adapters reach it only through here, so that the emulator can put a stand-in there."""
+        if torch.version.cuda and torch.cuda.is_available():
+            export_cuda_toolkit()
         return import_module(name)
 
     def shared(self, key: Hashable, make: Callable[[], Shared]) -> Shared:
@@ -113,3 +120,4 @@ class GpuRuntime(Runtime):
             self._replays.clear()
         self._shared.clear()
         self.while_tuning.clear()
+        self.extra_warm_ups.clear()

@@ -1,19 +1,21 @@
-"""What Inductor needs of the vendor's toolkit to build a piece's C++ wrapper. Looking for it imports no PyTorch.
+"""What Inductor and FlashInfer need of the vendor's toolkit. Looking for it imports no PyTorch.
 
-It needs the runtime's headers and, for CUDA, a `libcuda.so` to link. It never runs the vendor's compiler. PyTorch takes
-the folder above that compiler for the toolkit, which is wrong when the one on the path is a link or a script.
+They need the runtime's headers and, for CUDA, a `libcuda.so` to link. Both take the folder above the vendor's compiler
+for the toolkit, which is wrong when the one on the path is a link or a script.
 """
 
+import atexit
 import os
 import re
 import subprocess
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import cache
 from importlib import import_module
 from pathlib import Path
-from shutil import which
-from tempfile import TemporaryDirectory
+from shutil import rmtree, which
+from tempfile import mkdtemp
 
 
 @dataclass(frozen=True)
@@ -56,15 +58,30 @@ def building_with(vendor: str, home: Path) -> Iterator[None]:
     """Inside, Inductor builds against this toolkit, and links the driver that Triton uses."""
     from unittest.mock import patch
 
-    with ExitStack() as stack:
-        extensions = import_module("torch.utils.cpp_extension")
-        stack.enter_context(patch.object(extensions, _LAYOUTS[vendor].variables[0], str(home)))
-        if vendor == "cuda":
-            # A driver may come as `libcuda.so.1` alone, or outside the linker's folders, and a toolkit without stubs.
-            folders = import_module("triton.backends.nvidia.driver").libcuda_dirs()
-            links = [stack.enter_context(TemporaryDirectory(prefix="fuseplane-")) for _ in folders]
-            for link, folder in zip(links, folders, strict=True):  # the linker passes over a 32-bit one
-                Path(link, "libcuda.so").symlink_to(Path(folder, "libcuda.so.1").absolute())
-            searched = os.pathsep.join(filter(None, (os.environ.get("LIBRARY_PATH"), *links)))
-            stack.enter_context(patch.dict(os.environ, LIBRARY_PATH=searched))
+    extensions = import_module("torch.utils.cpp_extension")
+    with (
+        patch.object(extensions, _LAYOUTS[vendor].variables[0], str(home)),
+        patch.dict(os.environ, {"LIBRARY_PATH": _library_path()} if vendor == "cuda" else {}),
+    ):
         yield
+
+
+@cache
+def export_cuda_toolkit() -> None:
+    """The same for FlashInfer, which reads the environment whenever a call first needs one of its modules."""
+    if (home := find_toolkit("cuda")) and (home / "bin" / "nvcc").is_file():
+        os.environ.update(CUDA_HOME=str(home), LIBRARY_PATH=_library_path())
+
+
+def _library_path() -> str:
+    """A driver may come as `libcuda.so.1` alone, or outside the linker's folders, and a toolkit without stubs."""
+    folders = import_module("triton.backends.nvidia.driver").libcuda_dirs()  # the linker passes over a 32-bit one
+    return os.pathsep.join(filter(None, (os.environ.get("LIBRARY_PATH"), *map(_folder_with_link, folders))))
+
+
+@cache
+def _folder_with_link(driver_folder: str) -> str:
+    folder = mkdtemp(prefix="fuseplane-")
+    atexit.register(rmtree, folder, ignore_errors=True)
+    Path(folder, "libcuda.so").symlink_to(Path(driver_folder, "libcuda.so.1").absolute())
+    return folder

@@ -23,7 +23,7 @@ class Batch:
     rows: slice  # of the step's tokens
     query_starts: Tensor  # from 0
     context_lens: Tensor
-    tables: Tensor  # as wide as the longest context needs, with 0 past each one's pages
+    tables: Tensor  # as wide as the longest context needs, and each goes on with its own last page
     block_size: int
     is_decode: bool = False
     is_recorded: bool = False  # its attention is in a graph for this many sequences
@@ -42,22 +42,19 @@ class Batch:
 
     @cached_property
     def pages(self) -> Tensor:
-        return self.tables[_is_used(self.page_counts, self.tables.shape[1])]
+        return self.tables[torch.arange(self.tables.shape[1], device="cpu") < self.page_counts[:, None]]
 
     @cached_property
     def last_page_lens(self) -> Tensor:
         return (self.context_lens - 1) % self.block_size + 1
 
 
-def _is_used(page_counts: Tensor, width: int) -> Tensor:
-    return torch.arange(width, device="cpu") < page_counts[:, None]
-
-
 def _batch(step: Step, first: int, end: int, block_size: int, is_decode: bool) -> Batch:
     starts, lengths = step.query_starts[first : end + 1], step.context_lens[first:end].clone()
     counts = (lengths + block_size - 1) // block_size
-    width = int(counts.max())
-    tables = step.block_tables[first:end, :width] * _is_used(counts, width)
+    # A kernel that reads whole tiles must not meet another sequence's page, for a weight of zero does not hide NaN.
+    columns = torch.arange(int(counts.max()), device="cpu").minimum(counts[:, None] - 1)
+    tables = step.block_tables[first:end].gather(1, columns)
     return Batch(slice(int(starts[0]), int(starts[-1])), starts - starts[0], lengths, tables, block_size, is_decode)
 
 

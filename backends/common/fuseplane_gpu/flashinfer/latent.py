@@ -42,8 +42,11 @@ class Cache(WrapperCache):
             kv_data_type=self.stored_type,
         )
 
+    def _backend(self, batch: Batch) -> str:
+        return "fa3" if self.runtime.device.architecture == "sm90" else "fa2"
+
     def _make_wrapper(self, kind: AttentionLayer, batch: Batch) -> Any:
-        backend = "fa3" if self.runtime.device.architecture == "sm90" else "fa2"
+        backend = self._backend(batch)
         if not batch.is_recorded:
             return self.flashinfer.mla.BatchMLAPagedAttentionWrapper(self.workspace, backend=backend)
         return self.flashinfer.mla.BatchMLAPagedAttentionWrapper(

@@ -24,7 +24,8 @@ def load_sample(site: Site, runtime: Runtime) -> Callable[..., Tensor]:
         top_p, min_p = sampling.top_p[:count].where(draws, 1), sampling.min_p[:count].where(draws, 0)
         scores = own.edited(logits, sampling)
         weights = (scores - scores.amax(1, keepdim=True)).div_(sampling.temperature[:count].where(draws, 1)[:, None])
-        weights.exp_().masked_fill_(weights < min_p[:, None], 0)
+        # The filters bin weights by their bits, and promise nothing for NaN. A spoiled row keeps its NaN in `scores`.
+        weights.exp_().nan_to_num_(1.0).masked_fill_(weights < min_p[:, None], 0)
         kept = flashinfer.top_k_renorm_probs(weights, top_k, is_deterministic=True)
         likeliest = flashinfer.top_p_renorm_probs(kept, top_p, is_deterministic=True)
         scores.masked_fill_(likeliest.where(top_p[:, None] < 1, kept) == 0, -torch.inf)

@@ -97,6 +97,7 @@ class TrtllmCache(PlannedCache):
         if batch.is_recorded:
             kept_tables, kept_lengths = self._kept(len(batch))
             kept_tables[:, : tables.shape[1]] = tables
+            kept_tables[:, tables.shape[1] :] = tables[:, -1:]
             kept_lengths.copy_(lengths)
             return partial(decode, block_tables=kept_tables, seq_lens=kept_lengths, max_seq_len=self.spec.max_context)
         if batch.is_decode:

@@ -13,6 +13,7 @@ from fuseplane.backend import AttentionLayer, CacheSpec, Runtime
 from fuseplane_gpu.flashinfer.batches import MIB, WORKSPACE_BYTES, WRAPPER_BYTES, Batch, PlannedCache
 
 _GRAPH_PLAN_BYTES = MIB  # a plan for decode has a few integers for each sequence
+_LONGEST_FA2_QUERY = 64  # on SM90, where FlashInfer itself draws the line
 
 
 def _kind(layer: AttentionLayer) -> AttentionLayer:
@@ -29,12 +30,12 @@ class WrapperCache(PlannedCache):
 
     @property
     def workspace_bytes(self) -> int:
-        plans = len(self._runs) * (2 * WRAPPER_BYTES + _GRAPH_PLAN_BYTES)
+        plans = len(self._runs) * (3 * WRAPPER_BYTES + _GRAPH_PLAN_BYTES)
         return WORKSPACE_BYTES + plans + 4 * (self.max_seqs * self.max_pages + self.spec.max_tokens)
 
     def allocate(self, num_blocks: int, num_swap_blocks: int) -> None:
         super().allocate(num_blocks, num_swap_blocks)
-        self._wrappers: dict[tuple[AttentionLayer, bool, int | None], Any] = {}
+        self._wrappers: dict[tuple[AttentionLayer, bool, str, int | None], Any] = {}
         # One graph runs at a time, so those of all sizes share these.
         self._graph_pages = self.zeros(self.max_seqs * self.max_pages + self.spec.max_tokens)
         self._graph_plans = {kind: self.zeros(_GRAPH_PLAN_BYTES, dtype=torch.uint8) for kind in self._runs}
@@ -63,7 +64,7 @@ class WrapperCache(PlannedCache):
         return self._runs[self._kinds[layer.index]]
 
     def _planned(self, kind: AttentionLayer, batch: Batch) -> Any:
-        key = kind, batch.is_decode, len(batch) if batch.is_recorded else None
+        key = kind, batch.is_decode, self._backend(batch), len(batch) if batch.is_recorded else None
         if key not in self._wrappers:
             self._wrappers[key] = self._make_wrapper(kind, batch)
         self._plan(self._wrappers[key], kind, batch)
@@ -84,11 +85,17 @@ class WrapperCache(PlannedCache):
         else:
             wrapper.plan(batch.query_starts, *table, *sizes, causal=True, **options)
 
+    def _backend(self, batch: Batch) -> str:
+        """With "auto", some long steps would go to cuDNN, which the warm-up may never have met."""
+        if batch.is_decode or self.spec.fp8 or self.runtime.device.architecture != "sm90":
+            return "fa2"
+        return "fa3" if batch.query_starts.diff().max() > _LONGEST_FA2_QUERY else "fa2"
+
     def _make_wrapper(self, kind: AttentionLayer, batch: Batch) -> Any:
+        options: dict[str, Any] = {"kv_layout": "NHD", "backend": self._backend(batch)}
         if not batch.is_decode:
-            return self.flashinfer.BatchPrefillWithPagedKVCacheWrapper(self.workspace, kv_layout="NHD")
-        # Off the tensor cores it takes only some numbers of query heads to a KV head.
-        options = {"kv_layout": "NHD", "use_tensor_cores": True, "backend": "fa2"}
+            return self.flashinfer.BatchPrefillWithPagedKVCacheWrapper(self.workspace, **options)
+        options["use_tensor_cores"] = True  # off them it takes only some numbers of query heads to a KV head
         if not batch.is_recorded:
             return self.flashinfer.BatchDecodeWithPagedKVCacheWrapper(self.workspace, **options)
         wrapper = self.flashinfer.BatchDecodeWithPagedKVCacheWrapper(

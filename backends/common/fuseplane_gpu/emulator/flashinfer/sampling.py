@@ -9,6 +9,7 @@ from fuseplane_gpu.emulator.recording import launch
 
 def _sorted(probs: Tensor, is_deterministic: bool) -> Tensor:
     require(len(check("probs", probs, torch.float32, [None, None])), "probs must have rows")
+    require(probs.isfinite().all() and probs.any(1).all(), "each row must be finite, with a positive sum")
     require(is_deterministic, "without is_deterministic, sums depend on the order in which blocks arrive")
     return probs.sort(descending=True).values
 

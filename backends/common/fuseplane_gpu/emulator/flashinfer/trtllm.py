@@ -100,7 +100,9 @@ def _attend(
         check("sinks", sinks, torch.float32, [num_heads])
     parts = []
     for (first, end), table, length in zip(pairwise(starts), tables, lengths.tolist(), strict=True):
-        pages = table[: -(-length // page_size)]
+        pages = table[
+            : padded(length, 128) // page_size
+        ]  # its source is closed, so we assume that it reads whole tiles
         parts.append(attend(query[first:end], context(keys, pages), context(values, pages), length, scores, sinks)[0])
     return torch.cat(parts)
 

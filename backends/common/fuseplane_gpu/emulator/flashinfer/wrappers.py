@@ -115,7 +115,8 @@ class _PagedWrapper(_Wrapper):
 
 
 class BatchPrefillWithPagedKVCacheWrapper(_PagedWrapper):
-    def __init__(self, float_workspace_buffer: Tensor, kv_layout: str = "NHD") -> None:
+    def __init__(self, float_workspace_buffer: Tensor, kv_layout: str = "NHD", *, backend: str = "auto") -> None:
+        require(backend in ("fa2", "fa3"), "the backend must be named, or each plan may choose another")
         super().__init__(float_workspace_buffer, kv_layout, None)
 
     def plan(

@@ -14,7 +14,10 @@ ONE_BITS = tl.constexpr(0x3F800000)  # of the largest weight, 1.0
 
 @triton.jit
 def peaks_kernel(logits, rules, scores, peaks, leaders, size, COPIES: tl.constexpr, WIDTH: tl.constexpr):
-    """Each part's largest edited logit, and its token. `scores` gets the edited row, unless nothing will read it."""
+    """Each part's largest edited logit, and its token. `scores` gets the edited row, unless nothing will read it.
+
+    NaN counts as +inf. No token has any weight beside that, so the draw returns it, and the engine sees the fault.
+    """
     row, first = tl.program_id(0).to(tl.int64), tl.program_id(1) * WIDTH
     tokens = first + tl.arange(0, WIDTH)
     source, target = logits.data + row * logits.stride, scores + row * size
@@ -34,7 +37,7 @@ def peaks_kernel(logits, rules, scores, peaks, leaders, size, COPIES: tl.constex
             tl.store(target + edited, penalised - tl.load(rules.edit_values + 3 * edits + 2, is_own, 0.0), is_own)
         tl.debug_barrier()
         values = tl.load(target + tokens, tokens < size, NOTHING)
-    peak, leader = _best(values, tokens, size)
+    peak, leader = _best(tl.where(values == values, values, -NOTHING), tokens, size)
     place = row * tl.num_programs(1) + tl.program_id(1)
     tl.store(peaks + place, peak)
     tl.store(leaders + place, leader)
@@ -66,7 +69,7 @@ def draw_kernel(rules, scores, peaks, leaders, out, size, num_parts, PARTS: tl.c
 
 @triton.jit
 def _best(values, tokens, size):
-    """Of equal values, the first. Even among NaNs it is a token."""
+    """Of equal values, the first."""
     peak = tl.max(values, 0)
     return peak, tl.minimum(tl.min(tl.where(values == peak, tokens, size), 0), size - 1)
 
