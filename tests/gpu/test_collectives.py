@@ -4,15 +4,14 @@ import pytest
 from gpu.cards import Card
 from parallel.conftest import forked_workers  # noqa: F401
 
-from support.emulation import assert_kernels_match, emulated_error
+from support.emulation import assert_kernels_match, on_kernels
 from support.plans import COLLECTIVE_CELLS, passes, report_of, write_config
 
 pytestmark = pytest.mark.usefixtures("forked_workers")
 # Three tokens are padded to a graph of 4, and one token to a row for each rank.
-SETTINGS = {"tensor_parallel_size": 2, "without": ["flashinfer"], "num_tokens": 4, "max_num_batched_tokens": 4}
+SETTINGS = {"tensor_parallel_size": 2, "without": ["flashinfer"], "max_num_batched_tokens": 4}
 SETTINGS |= passes(sp_min_token_num=1)
 KERNELS = {"enable_sp": "torch.distributed", "fuse_gemm_comms": "symm_mem"}
-TOLERANCES = {"16": 0.08, "fp8_static": 0.3}  # in BF16, where a sum rounded the other way can change an FP8 code
 
 
 def cells():
@@ -25,16 +24,20 @@ def cells():
 @pytest.mark.parametrize(("flag", "variant", "platform"), list(cells()))
 def test_a_cell(make_llm, tmp_path, bound, flag, variant, platform):
     model = write_config(tmp_path, scheme=variant, num_hidden_layers=1, attention_bias=True)
-    kernel = KERNELS[flag]
-    assert_kernels_match(make_llm, model, platform, [flag], [kernel], TOLERANCES[variant], **SETTINGS)
+    # Another rounding would change FP8 codes, so there the same kernels, unfused, are the measure.
+    kernel, baseline = KERNELS[flag], None if variant == "16" else on_kernels(platform, **SETTINGS)
+    assert_kernels_match(make_llm, model, platform, [flag], [kernel], baseline=baseline, num_tokens=4, **SETTINGS)
     bound.append((kernel, variant, Card(platform.removeprefix("cuda_"), "cpu", []).device))
 
 
 @pytest.mark.slow
 def test_flashinfers_weights_serve_too(make_llm, tmp_path):
     model, settings = write_config(tmp_path, scheme="fp8_static", num_hidden_layers=1), SETTINGS | {"without": []}
-    _, error, _ = emulated_error(make_llm, model, "cuda_sm100", ["fuse_gemm_comms"], **settings)
-    assert error < TOLERANCES["fp8_static"]
+    settings |= passes(sp_min_token_num=1, fuse_allreduce_rms=False)
+    baseline = on_kernels("cuda_sm100", **settings)
+    assert_kernels_match(
+        make_llm, model, "cuda_sm100", ["fuse_gemm_comms"], baseline=baseline, num_tokens=4, **settings
+    )
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """Whole models on our own kernels, through the real plans and graphs, against the emulated plans."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -8,8 +9,9 @@ from gpu.cards import Card
 
 from fuseplane import SamplingParams
 from fuseplane.errors import PlatformError
+from fuseplane.testing.outcome import Failed
 from fuseplane_gpu import package
-from support.emulation import TOLERANCES, assert_kernels_match, emulated_error
+from support.emulation import assert_kernels_match, assert_layers_match
 from support.families import FAMILIES, family_config
 from support.logits import engine_logits, random_ids, recorded_logits
 from support.models import save_model
@@ -17,6 +19,7 @@ from support.plans import ON_RANDOM_WEIGHTS, PLATFORMS, write_config
 
 CHECKPOINTS = Path(__file__).parents[1] / "formats" / "fixtures"
 MIXTURE = {"first_k_dense_replace": 1, "n_group": 1, "topk_group": 1}
+ONLY_EXPERTS = {"num_hidden_layers": 1, "first_k_dense_replace": 0}
 ALONE = {"without": ["aiter", "flashinfer"]}
 
 
@@ -62,16 +65,42 @@ def test_checkpoints(make_llm, name):
     assert_kernels_match(make_llm, CHECKPOINTS / name, "cuda_sm80", dtype="float32", load_format="auto", **ALONE)
 
 
-def test_the_tolerance_is_far_below_an_inverted_scale(make_llm, tmp_path, monkeypatch):
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("scheme", "platform"),
+    [("fp8_group", "cuda_sm90"), ("fp8_token", "rocm_gfx942"), ("fp8_static", "cuda_sm89"), ("nvfp4", "cuda_sm100")],
+)
+def test_quantised_routed_experts(tmp_path, scheme, platform):
+    model = write_config(tmp_path, "DeepseekV3", scheme, **ONLY_EXPERTS)
+    assert {"triton_route", "triton_experts"} <= assert_layers_match(model, platform, **ALONE)
+
+
+@pytest.mark.parametrize("factor", [1.05, torch.nan])
+def test_a_wrong_input_scale_fails(tmp_path, monkeypatch, factor):
     from fuseplane_gpu.triton_kernels import linear
 
-    def inverted(codes, scales, scale, original=linear.quantized_inputs):
-        return original(codes, scales, 1 / scale)
+    def wrong(codes, scales, scale, original=linear.quantized_inputs):
+        return original(codes, scales, scale * factor)
 
-    monkeypatch.setattr(linear, "quantized_inputs", inverted)
+    monkeypatch.setattr(linear, "quantized_inputs", wrong)
     model = write_config(tmp_path, scheme="fp8_static", num_hidden_layers=1)
-    _, error, _ = emulated_error(make_llm, model, "cuda_sm90", dtype="float32", num_tokens=3, **ALONE)
-    assert error > 10 * max(TOLERANCES.values())
+    with pytest.raises(Failed, match="q_proj"):
+        assert_layers_match(model, "cuda_sm90", disabled_kernels=["torch_scaled_mm"], **ALONE)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("scheme", ["fp8_group", "nvfp4"])
+def test_one_experts_scale_that_is_5_percent_off_fails(tmp_path, monkeypatch, scheme):
+    from fuseplane_gpu.triton_kernels import experts
+
+    def wrong(self, spec, parts, *rest, original=experts.Linear.__init__):
+        *others, last = parts
+        changes = {"global_scale": last.global_scale * 1.05} if scheme == "nvfp4" else {"scales": last.scales * 1.05}
+        original(self, spec, [*others, replace(last, **changes)], *rest)
+
+    monkeypatch.setattr(experts.Linear, "__init__", wrong)
+    with pytest.raises(Failed, match="experts"):
+        assert_layers_match(write_config(tmp_path, "DeepseekV3", scheme, **ONLY_EXPERTS), "cuda_sm90", **ALONE)
 
 
 @pytest.mark.slow

@@ -90,7 +90,7 @@ class Bench(Kernels):
 class TwoRanks(Group):
     """Rank 0, beside a rank whose values are half its own. The stand-in's `torch.distributed` is the same pair."""
 
-    all_gather = reduce_scatter = start_reduce = start_broadcast = share = None
+    reduce_scatter = start_reduce = start_broadcast = share = None
 
     def __init__(self):
         super().__init__(Placement(0, 2, 0, 2))
@@ -99,6 +99,9 @@ class TwoRanks(Group):
     def all_reduce(self, x):
         self._is_started = True
         return (x.float() * 1.5).to(x.dtype)
+
+    def all_gather(self, x):
+        return torch.stack((x, x / 2))
 
     def as_default_group(self):
         distributed = SimpleNamespace(

@@ -1,16 +1,19 @@
-"""Whole models under `--emulate=kernels` with FlashInfer assumed, against the same platform's `--emulate -O0`."""
+"""Whole models under `--emulate=kernels` with FlashInfer assumed, against the same platform's references."""
 
 import json
 from pathlib import Path
 from unittest.mock import patch
 
 import pytest
+from nvidia.bench import TwoRanks
 
 from fuseplane import SamplingParams
+from fuseplane.testing import layers
+from fuseplane.testing.outcome import Failed
 from fuseplane_gpu.emulator.flashinfer import StandIn
 from fuseplane_gpu.flashinfer import activation, attention, nvfp4_linear
 from support.cache import poison_free_blocks
-from support.emulation import assert_kernels_match, emulated_error
+from support.emulation import assert_kernels_match, assert_layers_match
 from support.families import FAMILIES, family_config
 from support.logits import random_ids
 from support.plans import ON_RANDOM_WEIGHTS, passes, report_of, sites_of, write_config
@@ -19,10 +22,7 @@ PLATFORMS = SM80, SM89, SM90, SM100 = ("cuda_sm80", "cuda_sm89", "cuda_sm90", "c
 CHECKPOINTS = Path(__file__).parents[1] / "formats" / "fixtures"
 SIZES = {"head_dim": 64, "num_hidden_layers": 1, "num_attention_heads": 4, "num_key_value_heads": 2}
 LATENT = {"kv_lora_rank": 128, "qk_rope_head_dim": 64}
-# Of the logits' spread. A 16-bit value that is rounded the other way can move an FP8 or NVFP4 code by a whole step.
-TOLERANCES = {"fp8": 0.2, "nvfp4": 0.5}
-# FlashInfer's FP8 query, and its all-reduce's one rounding, move many codes. `cases.py` holds those kernels closely.
-ROUNDED_OTHERWISE = {"fp8_static": 0.5, "nvfp4": 1.3}
+ALL_REDUCE = "flashinfer_all_reduce_rms_norm"
 FP8_CACHE = {"kv_cache_dtype": "fp8"}
 
 
@@ -53,7 +53,7 @@ SCHEMES = [
 @pytest.mark.parametrize(("platform", "scheme", "flags", "kernels"), SCHEMES, ids=[f"{a}-{b}" for a, b, *_ in SCHEMES])
 def test_each_scheme(platform, scheme, flags, kernels, make_llm, tmp_path):
     model = write_config(tmp_path, scheme=scheme, **SIZES)
-    assert_kernels_match(make_llm, model, platform, flags, ["FLASHINFER", *kernels], TOLERANCES[scheme.split("_")[0]])
+    assert_kernels_match(make_llm, model, platform, flags, ["FLASHINFER", *kernels], by_layer=True)
 
 
 @pytest.mark.slow
@@ -64,27 +64,34 @@ def test_the_other_schemes(platform, name, make_llm, tmp_path):
     """Their checkpoints' heads are too small for FlashInfer, so only the configuration is taken."""
     config = json.loads((CHECKPOINTS / name / "config.json").read_text()) | {"head_dim": 64}
     (tmp_path / "config.json").write_text(json.dumps(config))
-    tolerance = 0.1 if "int8" in name else None
-    assert_kernels_match(make_llm, tmp_path, platform, (), ["FLASHINFER"], tolerance, dtype="float16", max_num_seqs=1)
+    by_layer = "int8" in name
+    assert_kernels_match(make_llm, tmp_path, platform, (), ["FLASHINFER"], by_layer, dtype="float16", max_num_seqs=1)
 
 
 @pytest.mark.parametrize("scheme", [pytest.param("fp8_static", marks=pytest.mark.slow), "nvfp4"])
 def test_sm100_attention_writes_quantised_output(scheme, make_llm, tmp_path):
     model = write_config(tmp_path, scheme=scheme, **SIZES)
-    llm = assert_kernels_match(make_llm, model, SM100, ["fuse_attn_quant"], (), ROUNDED_OTHERWISE[scheme], **FP8_CACHE)
+    llm = assert_kernels_match(make_llm, model, SM100, ["fuse_attn_quant"], by_layer=True, **FP8_CACHE)
     assert {site.kernel for site in llm.engine.plan.sites if site.fusion == "fuse_attn_quant"} == {"FLASHINFER"}
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("platform", "scheme"), [(SM90, "fp8_static"), (SM100, "fp8_static"), (SM100, "nvfp4")])
-def test_the_all_reduce_on_two_ranks(platform, scheme, make_llm, tmp_path):
-    model, kernels = write_config(tmp_path, scheme=scheme, **SIZES), ["flashinfer_all_reduce_rms_norm"]
-    settings = {"tensor_parallel_size": 2, "max_num_seqs": 1}
-    llm = assert_kernels_match(
-        make_llm, model, platform, ["fuse_allreduce_rms"], kernels, ROUNDED_OTHERWISE[scheme], **settings
-    )
-    ops = {node.target.name for node in llm.engine.plan.graph.nodes if hasattr(node.target, "name")}
-    assert {"all_reduce_rms_norm", "all_reduce_rms_norm_quant"} <= ops  # the last norm stays in 16 bits
+def test_the_quantising_all_reduce_layer_by_layer(platform, scheme, tmp_path):
+    """On one of two ranks, whose partner is imagined."""
+    model, group, bind = write_config(tmp_path, scheme=scheme, **SIZES), TwoRanks(), layers.bind
+    settings = {"tensor_parallel_size": 2, **passes("fuse_allreduce_rms")}
+    sites = sites_of(report_of(model, platform, **settings), "fuse_allreduce_rms", "fused")
+    assert ["quantize" in site["ops"] for site in sites] == [True, True, False]  # the last norm stays in 16 bits
+    with group.as_default_group(), patch.object(layers, "bind", lambda *args: bind(*args[:-1], group)):
+        assert ALL_REDUCE in assert_layers_match(model, platform, **settings)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("platform", [SM90, SM100])
+def test_the_all_reduce_on_two_ranks(platform, make_llm, tmp_path):
+    model, settings = write_config(tmp_path, dtype="float16", **SIZES), {"tensor_parallel_size": 2, "max_num_seqs": 1}
+    assert_kernels_match(make_llm, model, platform, ["fuse_allreduce_rms"], [ALL_REDUCE], **settings)
 
 
 @pytest.mark.slow
@@ -102,26 +109,25 @@ def test_our_own_fusions_write_flashinfers_cache(platform, family, flags, make_l
     assert_kernels_match(make_llm, model, platform, flags, ["FLASHINFER_MLA" if len(flags) > 1 else "FLASHINFER"])
 
 
-def _inverting(function):
-    return lambda derive: lambda *args: function(derive, *args)
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("scheme", "module", "name", "fault"),
+    ("scheme", "module", "name", "kernel"),
     [
-        ("nvfp4", activation, "cache", lambda derive, scale: scale),
-        ("nvfp4", nvfp4_linear, "cache", lambda derive, scale, weights: derive(1 / scale, weights)),
-        ("nvfp4", attention, "remembered", lambda derive, values, scale: derive(values, 1 / scale)),
-        ("fp8_static", attention, "remembered", lambda derive, values, scale: derive(values, 1 / scale)),
+        ("nvfp4", activation, "cache", "flashinfer_silu_and_mul_nvfp4"),
+        ("nvfp4", nvfp4_linear, "cache", "flashinfer_nvfp4_linear"),
+        ("nvfp4", attention, "remembered", "FLASHINFER"),
+        ("fp8_static", attention, "remembered", "FLASHINFER"),
     ],
-    ids=["sm100-SiLU", "sm100-product", "sm100-NVFP4-output", "sm100-FP8-output"],
+    ids=["sm100-SiLU", "sm100-GEMM", "sm100-NVFP4-output", "sm100-FP8-output"],
 )
-def test_an_inverted_scale_exceeds_the_tolerance(scheme, module, name, fault, make_llm, tmp_path):
+def test_a_scale_that_is_5_percent_off_fails(scheme, module, name, kernel, tmp_path):
+    """Each of these adapters derives its scale through a cache."""
     model = write_config(tmp_path, scheme=scheme, **SIZES)
-    with patch.object(module, name, _inverting(fault)):
-        _, error, _ = emulated_error(make_llm, model, SM100, ["fuse_attn_quant"], max_num_seqs=1, **FP8_CACHE)
-    assert error > 2 * ROUNDED_OTHERWISE[scheme]
+    with (
+        patch.object(module, name, lambda derive: lambda *args: 1.05 * derive(*args)),
+        pytest.raises(Failed, match=f"on {kernel},"),
+    ):
+        assert_layers_match(model, SM100, ["fuse_attn_quant"], **FP8_CACHE)
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""Whole models under `--emulate=kernels -O2`, with their steps recorded and replayed, against `--emulate -O0`."""
+"""Whole models under `--emulate=kernels -O2`, with their steps recorded and replayed, against the references."""
 
 from pathlib import Path
 
@@ -7,17 +7,16 @@ import torch
 from rocm.libraries import Library
 
 from fuseplane import SamplingParams
+from fuseplane.testing.outcome import Failed
 from fuseplane_rocm_aiter import emulator
 from fuseplane_rocm_aiter.emulator.norms import Norms
 from support.cache import poison_free_blocks
-from support.emulation import assert_kernels_match, emulated_error
+from support.emulation import assert_kernels_match, assert_layers_match
 from support.logits import engine_logits, random_ids, recorded_logits
 from support.plans import ON_RANDOM_WEIGHTS, write_config
 
 CHECKPOINTS = Path(__file__).parents[1] / "formats" / "fixtures"
 GFX942, GFX950, ATTN_QUANT = "rocm_gfx942", "rocm_gfx950", "fuse_attn_quant"
-# Of the logits' spread. AITER quantises values that the reference has rounded, so some codes fall on the other side.
-FP8_TOLERANCE = 0.5
 WIDE = {"hidden_size": 256, "head_dim": 64, "num_hidden_layers": 1}
 LATENT = {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "num_attention_heads": 16, "num_key_value_heads": 16}
 LATENT |= {"num_hidden_layers": 1, "qk_nope_head_dim": 8, "v_head_dim": 8}
@@ -85,6 +84,10 @@ def case(name, family, scheme, changes, platform, flags, kernels, marks=slow, **
             "fuse_mla_dual_rms_norm",
             "dual_rms_norm experts fp8_linear",
         ),
+        case(
+            *("DeepSeek-V3 FP8 blocks", "DeepseekV3", "fp8_group", MIXTURE | {"num_hidden_layers": 1}, GFX942),
+            *("", "experts"),
+        ),
         case("DeepSeek-V3 FP8 static", "DeepseekV3", "fp8_static", LATENT, GFX950, ATTN_QUANT, "mla_decode"),
         case("GPT-OSS", "GptOss", "16", GPT_OSS, GFX942, "fuse_act_padding", "add_rms_norm_pad triton_padded_experts"),
         case("GPT-OSS MXFP4", "GptOss", "16", GPT_OSS | MXFP4, GFX950, "fuse_act_padding", "add_rms_norm_pad experts"),
@@ -102,19 +105,19 @@ def case(name, family, scheme, changes, platform, flags, kernels, marks=slow, **
     ],
 )
 def test_a_model(make_llm, tmp_path, family, scheme, changes, platform, flags, kernels, settings):
-    model, tolerance = write_config(tmp_path, family, scheme, **changes), FP8_TOLERANCE if scheme != "16" else None
-    assert_kernels_match(make_llm, model, platform, flags, kernels, tolerance, num_tokens=5, num_decoded=2, **settings)
+    model, by_layer = write_config(tmp_path, family, scheme, **changes), scheme != "16"
+    assert_kernels_match(make_llm, model, platform, flags, kernels, by_layer, num_tokens=5, num_decoded=2, **settings)
 
 
-@slow
-def test_an_inverted_scale_exceeds_the_tolerance(make_llm, tmp_path, monkeypatch):
+def test_a_scale_that_is_5_percent_off_fails(tmp_path, monkeypatch):
     right = Norms.static_per_tensor_quant
 
-    def inverted(self, out, input, scale):
-        right(self, out, input, 1 / scale)
+    def wrong(self, out, input, scale):
+        right(self, out, input, scale * 1.05)
 
-    monkeypatch.setattr(Norms, "static_per_tensor_quant", inverted)
-    assert emulated_error(make_llm, write_config(tmp_path, scheme="fp8_static", **WIDE), GFX942)[1] > 2 * FP8_TOLERANCE
+    monkeypatch.setattr(Norms, "static_per_tensor_quant", wrong)
+    with pytest.raises(Failed, match="aiter_quantize"):
+        assert_layers_match(write_config(tmp_path, scheme="fp8_static", **WIDE), GFX942)
 
 
 @slow
