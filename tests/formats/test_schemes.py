@@ -207,3 +207,10 @@ def test_a_size_that_does_not_fit(scheme_of, config, in_features, size):
 def test_activations_without_weights(scheme_of):
     with pytest.raises(CheckpointError, match="q_proj but not its weight"):
         scheme_of(compressed(None, FLOAT8))
+
+
+@pytest.mark.parametrize("config", [MODELOPT, compressed()])
+def test_a_cache_scheme_may_be_given_by_name(scheme_of, config):
+    assert scheme_of(config | {"kv_cache_scheme": "FP8"}) == scheme_of(config)
+    with pytest.raises(CheckpointError, match="kv_cache_scheme"):
+        scheme_of(config | {"kv_cache_scheme": "NVFP4"})

@@ -1,83 +1,156 @@
-"""Models by hub name. The hub is a stand-in that fills a real cache folder."""
+"""Models by hub name, through the real client, from a hub on loopback."""
 
-import shutil
+import functools
+import threading
+import time
 from types import SimpleNamespace
 
 import huggingface_hub
 import pytest
-from huggingface_hub import errors
+from huggingface_hub import constants
 
 from fuseplane.errors import CheckpointError
+from support.mock_hub import NAME, MockHub
+from support.models import copy_model, llama_config, save_model
 from support.requests import complete, greedy
 
-NAME, COMMIT = "someone/tiny", "c0ffee" * 6 + "abcd"
-
-
-def hub_error(kind):
-    """The library's errors want an HTTP response, and the engine reads only their kind."""
-    error = kind.__new__(kind)
-    error.args = ("no connection",)
-    return error
+GENERATION, END = "generation_config.json", 6
 
 
 @pytest.fixture
 def hub(monkeypatch, tiny_llama, tmp_path):
-    class Hub:
-        def __init__(self):
-            self.asked, self.failure = [], None
-            self.missing = hub_error(errors.RemoteEntryNotFoundError)
-
-        def download(self, name, filename, revision, cache_dir):
-            self.asked.append((filename, revision))
-            if self.failure or not (tiny_llama / filename).exists():
-                raise hub_error(self.failure) if self.failure else self.missing
-            root = tmp_path / "models--someone--tiny"
-            for folder in ("refs", f"snapshots/{COMMIT}"):
-                (root / folder).mkdir(parents=True, exist_ok=True)
-            (root / "refs/main").write_text(COMMIT)
-            return str(shutil.copy(tiny_llama / filename, root / "snapshots" / COMMIT))
-
-    stand_in = Hub()
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", stand_in.download)
-    return stand_in
-
-
-def test_all_files_come_from_one_commit_and_then_open_without_a_network(make_llm, llm, hub, tmp_path):
-    expected = complete(llm, "the cat", greedy())
-    assert complete(make_llm(NAME, download_dir=tmp_path), "the cat", greedy()) == expected
-    assert {revision for _, revision in hub.asked[1:]} == {COMMIT}
-    hub.failure = errors.LocalEntryNotFoundError
-    assert complete(make_llm(NAME, download_dir=tmp_path), "the cat", greedy()) == expected
+    with MockHub() as server:
+        server.publish(copy_model(tiny_llama, tmp_path / "first", generation_config={"eos_token_id": END}))
+        monkeypatch.setattr(constants, "ENDPOINT", server.url)
+        monkeypatch.setattr(
+            constants, "HUGGINGFACE_CO_URL_TEMPLATE", server.url + "/{repo_id}/resolve/{revision}/{filename}"
+        )
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+        # The client waits between its retries.
+        monkeypatch.setattr(
+            "huggingface_hub.utils._http.time", SimpleNamespace(**vars(time) | {"sleep": lambda _: None})
+        )
+        thread = threading.Thread(target=server.serve_forever, args=(0.01,))
+        thread.start()
+        yield server
+        server.shutdown()
+        thread.join()
 
 
-@pytest.mark.parametrize(("status", "is_remembered"), [(404, True), (503, False)])
-def test_a_mirror_is_asked_once_for_a_file_that_it_lacks(make_llm, hub, tmp_path, status, is_remembered):
-    hub.missing = hub_error(errors.LocalEntryNotFoundError)
-    hub.missing.__cause__ = OSError()
-    hub.missing.__cause__.response = SimpleNamespace(status_code=status)
-    make_llm(NAME, download_dir=tmp_path)
-    hub.asked.clear()
-    make_llm(NAME, download_dir=tmp_path)
-    assert bool(hub.asked) != is_remembered
+@pytest.fixture
+def start(hub, make_llm, tmp_path):
+    return functools.partial(make_llm, NAME, download_dir=tmp_path / "cache", num_gpu_blocks_override=32)
+
+
+def answer(llm):
+    return complete(llm, "the cat", greedy()).token_ids, llm.engine.model.eos_token_ids
+
+
+def test_a_warm_start_asks_once_and_a_commit_asks_nothing(hub, start):
+    expected = answer(start())
+    assert END in expected[1]
+    hub.requests.clear()
+    assert answer(start()) == expected
+    assert answer(start(revision=hub.revisions["main"][0])) == expected
+    assert hub.requests == [("HEAD", "config.json")]
+
+
+@pytest.mark.parametrize("has_listing", [True, False])
+def test_a_warm_start_from_a_mirror_downloads_nothing(hub, start, has_listing):
+    hub.is_mirror, hub.has_listing = True, has_listing
+    expected = answer(start())
+    hub.requests.clear()
+    assert answer(start()) == expected
+    assert all(method == "HEAD" for method, filename in hub.requests if filename)
+
+
+@pytest.mark.parametrize("revision", [None, "main"])
+def test_a_branch_that_has_moved(hub, start, make_llm, tmp_path, revision):
+    old, (commit, _) = answer(start(revision=revision)), hub.revisions["main"]
+    folder = save_model(llama_config(), tmp_path / "second", seed=1)
+    hub.publish(folder)
+    new = answer(make_llm(folder, num_gpu_blocks_override=32))
+    assert answer(start(revision=revision)) == new != old
+    hub.is_reachable = False
+    assert answer(start(revision=revision)) == new
+    assert answer(start(revision=commit)) == old
+
+
+def test_all_files_come_from_one_commit(hub, start, make_llm, tmp_path, monkeypatch):
+    expected = answer(make_llm(hub.revisions["main"][1], num_gpu_blocks_override=32))
+    folder, download = save_model(llama_config(), tmp_path / "second", seed=1), huggingface_hub.hf_hub_download
+
+    def download_and_move(*arguments, **options):
+        path = download(*arguments, **options)
+        hub.publish(folder)
+        return path
+
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download_and_move)
+    assert answer(start()) == expected
+
+
+@pytest.mark.parametrize("is_mirror", [False, True])
+@pytest.mark.parametrize("hidden_act", ["silu", "gelu"])
+def test_a_warm_cache_needs_no_network(hub, start, monkeypatch, is_mirror, hidden_act):
+    hub.is_mirror, start = is_mirror, functools.partial(start, hf_overrides={"hidden_act": hidden_act})
+    expected = answer(start())
+    hub.is_reachable = False
+    hub.requests.clear()
+    assert answer(start()) == expected
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert answer(start()) == expected
+    assert len(hub.requests) == 1
+
+
+@pytest.mark.parametrize("status", [403, 429, 503])
+def test_a_warm_cache_outlasts_a_hub_that_fails(hub, start, caplog, status):
+    expected = answer(start())
+    hub.failure = (status,)
+    assert answer(start()) == expected
+    assert f"status was {status}" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("status", "cause"), [(403, "403.*token"), (404, "lists it.*404"), (429, "429.*later"), (503, "503.*later")]
+)
+def test_a_file_that_does_not_download_is_an_error_and_is_not_remembered(hub, start, tmp_path, status, cause):
+    hub.failures[GENERATION] = [status] * 100
+    with pytest.raises(CheckpointError, match=f"{GENERATION} did not download.*{cause}"):
+        start()
+    assert not list(tmp_path.glob(f"cache/**/{GENERATION}"))
+    hub.failures.clear()
+    assert END in start().engine.model.eos_token_ids
+
+
+@pytest.mark.parametrize("has_listing", [True, False])
+def test_a_single_404_loses_nothing(hub, start, has_listing):
+    hub.failures[GENERATION], hub.has_listing = [404], has_listing
+    assert END in start().engine.model.eos_token_ids
+    assert not hub.failures[GENERATION]
 
 
 @pytest.mark.parametrize(
     ("failure", "cause"),
-    [
-        (errors.RepositoryNotFoundError, "neither a folder nor a model"),
-        (errors.GatedRepoError, "gated"),
-        (errors.RevisionNotFoundError, "no revision v2"),
-        (errors.LocalEntryNotFoundError, "network"),
-        (OSError, "no connection"),
-    ],
+    [((404, "RepoNotFound"), "neither a folder nor a model"), ((403, "GatedRepo"), "gated"), (None, "no revision v2")],
 )
-def test_the_hubs_refusals_are_explained(make_llm, hub, tmp_path, failure, cause):
+def test_the_hubs_refusals_are_explained(hub, start, failure, cause):
     hub.failure = failure
     with pytest.raises(CheckpointError, match=f"{NAME} .*{cause}"):
-        make_llm(NAME, revision="v2", download_dir=tmp_path)
+        start(revision="v2")
 
 
-def test_an_impossible_setting_fails_before_the_weights_download(make_llm, hub, tmp_path):
+def test_a_cold_cache_without_a_network(hub, start, monkeypatch):
+    hub.is_reachable = False
+    with pytest.raises(CheckpointError, match="check the name and the network"):
+        start()
+    assert len(hub.requests) == 1
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    with pytest.raises(CheckpointError, match="unset HF_HUB_OFFLINE"):
+        start()
+
+
+def test_an_impossible_setting_fails_before_the_weights_download(hub, start):
     with pytest.raises(ValueError, match="gpu_memory_utilization"):
-        make_llm(NAME, download_dir=tmp_path, gpu_memory_utilization=1e-6)
-    assert not any("safetensors" in filename for filename, _ in hub.asked)
+        start(gpu_memory_utilization=1e-6)
+    assert ("GET", "model.safetensors") not in hub.requests

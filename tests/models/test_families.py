@@ -135,7 +135,7 @@ def test_a_missing_or_misshapen_tensor_is_named(make_llm, saved, tmp_path, famil
     [
         ("qwen2", {"rope_parameters": {"rope_type": "spiral"}}, "spiral"),
         ("deepseek_v3", {"num_experts_per_tok": 7}, "7 of 12 experts"),
-        ("qwen3", {"hidden_act": "gelu"}, "gelu"),
+        ("qwen3", {"hidden_act": "no_such"}, "no_such"),
     ],
 )
 def test_an_impossible_configuration_is_named(make_llm, saved, family, changes, message):

@@ -9,6 +9,8 @@ import torch
 from fuseplane import SamplingParams
 from support.tokenizer import VOCAB_SIZE
 
+SMALL = {"skip_tokenizer_init": True, "num_gpu_blocks_override": 32}  # settings for an LLM that only gives logits
+
 
 def random_ids(count, seed=0, vocab_size=VOCAB_SIZE):
     return random.Random(seed).choices(range(8, vocab_size), k=count)

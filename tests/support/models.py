@@ -29,15 +29,17 @@ def llama_config(**changes):
 
 def lively_model(config, seed=0):
     """Every weight matters. transformers' own start has norms of 1, biases of 0, and attention that is nearly even."""
-    from transformers import AutoModelForCausalLM
+    from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
 
-    model = AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
+    model_class = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+    own = config if model_class.config_class is type(config) else config.get_text_config()
+    model = model_class._from_config(own, dtype=torch.float32).eval()
     generator = torch.Generator().manual_seed(seed)
     with torch.no_grad():
         for name, parameter in model.named_parameters():
             noise = torch.randn(parameter.shape, generator=generator)
             if parameter.ndim > 1 and not name.endswith("bias"):
-                parameter.copy_(noise * 1.5 * parameter.shape[-1] ** -0.5)
+                parameter.copy_(noise * 1.5 * max(parameter.shape[-1], 1) ** -0.5)
             else:
                 parameter.copy_(noise * 0.25 + name.endswith("weight"))
         for name, buffer in model.named_buffers():

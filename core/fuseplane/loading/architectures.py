@@ -17,10 +17,11 @@ from fuseplane.plugins import Plugins
 # Any model reads these, though few config classes list them.
 _COMMON_KEYS = {"architectures", "model_type", "dtype", "torch_dtype", "quantization_config", "eos_token_id"}
 _ROPE_KEYS = {*ROPE_KEYS, "rope_theta", "partial_rotary_factor", "original_max_position_embeddings"}
-# Keys that change any model in transformers, with the values at which they do not.
+# Keys whose effect in transformers no probe can see, with the values at which they have none.
 _REFUSED: dict[str, tuple[Any, ...]] = {
     "is_causal": (True,),
     "configuration_files": (),
+    "recurrent_kv_cache_mode": ("per_loop",),
 }
 _LACKED = ("literal_error", "none_required")  # pydantic's complaints about a value that may be right for transformers
 

@@ -53,9 +53,9 @@ class ModelFiles(ABC):
         try:
             yield
         except Exception:
-            self._check_unchanged(paths)
+            self.check_unchanged(*paths)
             raise
-        self._check_unchanged(paths)
+        self.check_unchanged(*paths)
 
     @property
     def hub_arguments(self) -> dict[str, Any]:
@@ -73,7 +73,7 @@ class ModelFiles(ABC):
             raise CheckpointError(f"{path} does not hold a JSON object; repair or replace it")
         return content
 
-    def _check_unchanged(self, paths: tuple[Path, ...]) -> None:
+    def check_unchanged(self, *paths: Path) -> None:
         for path in paths or self._versions:
             if _version(path) != self._versions[path]:
                 raise CheckpointError(

@@ -1,6 +1,7 @@
 """A model's files on the Hugging Face hub. Only `huggingface_hub` reads and writes its cache."""
 
 import logging
+import math
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -11,7 +12,7 @@ from typing import Any
 
 import huggingface_hub as hub
 from huggingface_hub import constants, errors
-from huggingface_hub.utils import httpx
+from huggingface_hub.utils import httpx  # type: ignore[attr-defined]  # whichever package this version uses
 
 from fuseplane.errors import CheckpointError, brief
 from fuseplane.loading.files import Folder, ModelFiles
@@ -56,42 +57,35 @@ class HubRepository(ModelFiles):
     def _fetch(self, filename: str) -> str | None:
         known = hub.try_to_load_from_cache(self.name, filename, self._cache_dir, self.revision)
         cached = known if isinstance(known, str) else None  # else None, or a mark that the commit has no such file
-        if not _COMMIT.fullmatch(self.revision or "") and self._may_have_moved(filename, cached):
-            return self._download(filename)
-        if known is not None or (self._cached_listing and filename not in self._cached_listing):
+        is_known = known is not None or filename not in (self._cached_listing or [filename])
+        is_pinned = _COMMIT.fullmatch(self.revision or "")
+        if is_known and is_pinned:
             return cached
-        if not self._has_asked:
-            self._may_have_moved(filename, None)
+        may_have_moved = not (is_pinned and self._has_asked) and not self._is_offline and self._ask(filename, cached)
+        if is_known and not may_have_moved:
+            return cached
         if not self._is_offline:
             return self._download(filename)
         if self._cached_listing or not self._is_in_cache:
             raise ConnectionError("it is not in the cache, and the hub is out of reach")
         return None  # nothing here says that the model has such a file
 
-    def _may_have_moved(self, filename: str, cached: str | None) -> bool:
-        """Also finds out whether the hub can be reached. A download would retry for half a minute to learn that."""
-        if self._is_offline:
-            return False
+    def _ask(self, filename: str, cached: str | None) -> bool:
+        """Whether the hub may have moved on. Notes if it is out of reach, where a download would keep retrying."""
         self._has_asked = True
-        timeout = min(constants.HF_HUB_ETAG_TIMEOUT, _CACHED_TIMEOUT_SECONDS) if cached else None
-        url = hub.hf_hub_url(self.name, filename, revision=self.revision)
+        timeout = min(constants.HF_HUB_ETAG_TIMEOUT, _CACHED_TIMEOUT_SECONDS if self._is_in_cache else math.inf)
         try:
-            latest = hub.get_hf_file_metadata(url, timeout=timeout or constants.HF_HUB_ETAG_TIMEOUT).commit_hash
+            url = hub.hf_hub_url(self.name, filename, revision=self.revision)
+            latest = hub.get_hf_file_metadata(url, timeout=timeout).commit_hash
+            return cached is None or latest != _commit_of(cached, filename)
         except errors.OfflineModeIsEnabled:
             self._is_offline = True
-        except (errors.RemoteEntryNotFoundError, errors.RevisionNotFoundError):
-            return True
         except (httpx.TransportError, errors.HfHubHTTPError) as error:
+            if _status(error) == HTTPStatus.NOT_FOUND:
+                return True  # the download says what is missing
             self._is_offline = isinstance(error, httpx.TransportError)
-            if not cached and not self._is_offline:
-                return True
-            if not self._is_in_cache:
-                raise
-            logger.warning(
-                "%s is read from the cache, because the hub could not be asked (%s)", self.name, _cause(error)
-            )
-        else:
-            return cached is None or latest != _commit_of(cached, filename)
+            if self._is_in_cache:
+                logger.warning("%s is read from the cache, since the hub did not answer (%s)", self.name, _cause(error))
         return False
 
     def _download(self, filename: str) -> str | None:
@@ -107,7 +101,7 @@ class HubRepository(ModelFiles):
                 if self._remote_listing and filename not in self._remote_listing:
                     return None
         if self._remote_listing:
-            raise ConnectionError("the hub lists it, and answers 404 for it")
+            raise FileNotFoundError("the hub lists it, and answers 404 for it")
         return None
 
     @property
@@ -115,7 +109,7 @@ class HubRepository(ModelFiles):
         cached = (hub.try_to_load_from_cache(self.name, name, self._cache_dir, self.revision) for name in _FIRST_FILES)
         return any(isinstance(path, str) for path in cached)
 
-    @cached_property
+    @property
     def _cached_listing(self) -> list[str] | None:
         """`hf download` and transformers leave one."""
         with suppress(errors.CachedRepoTreeNotFoundError):
@@ -127,7 +121,7 @@ class HubRepository(ModelFiles):
     def _remote_listing(self) -> list[str] | None:
         """Some mirrors serve only files."""
         with suppress(httpx.HTTPError, OSError, ValueError):
-            return None if self._is_offline else hub.list_repo_files(self.name, revision=self.revision)
+            return None if self._is_offline else hub.HfApi().list_repo_files(self.name, revision=self.revision)
         return None
 
     @contextmanager
@@ -147,7 +141,7 @@ class HubRepository(ModelFiles):
             cause = error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) and error.__cause__ else error
             if (status := _status(cause)) in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN):
                 remedy = "check that the token from `hf auth login` or HF_TOKEN may read it"
-            elif status:
+            elif status or isinstance(cause, FileNotFoundError):
                 remedy = "try again later"
             else:
                 remedy = "unset HF_HUB_OFFLINE" if constants.HF_HUB_OFFLINE else "check the name and the network"

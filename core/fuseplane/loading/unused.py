@@ -21,7 +21,7 @@ _MTP_LAYER = re.compile(r"(.*\.layers\.\d+\.)(eh_proj|enorm|hnorm)\.")  # DeepSe
 
 
 def refuse_unused(store: TensorStore, unused: Collection[str]) -> None:
-    names = sorted(name for name in unused if not _DERIVED.search(name) and not _is_zero_bias(store, name))
+    names = sorted(name for name in unused if not _DERIVED.search(name) and not _adds_nothing(store, name))
     mtp_layers = tuple({match[1] for name in names if (match := _MTP_LAYER.match(name))})
     if unknown := [name for name in names if not (_OTHER_PARTS.search(name) or name.startswith(mtp_layers))]:
         raise CheckpointError(
@@ -32,9 +32,10 @@ def refuse_unused(store: TensorStore, unused: Collection[str]) -> None:
         logger.info("not loaded, since generating text does not use them: %s", _listed(names))
 
 
-def _is_zero_bias(store: TensorStore, name: str) -> bool:
-    """AutoGPTQ gives every layer one."""
-    return name.endswith(".bias") and name in store and not store.read(name).any()
+def _adds_nothing(store: TensorStore, name: str) -> bool:
+    """AutoGPTQ gives every layer a bias of zeros, and transformers saves absent shared experts as empty tensors."""
+    found = store.describe(name)
+    return found is not None and (0 in found[0] or (name.endswith(".bias") and not store.read(name).any()))
 
 
 def _listed(names: list[str]) -> str:

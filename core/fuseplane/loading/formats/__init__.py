@@ -30,7 +30,8 @@ FORMATS: tuple[type[ConfiguredFormat], ...] = (
 
 def find_format(files: ModelFiles, config: Mapping[str, Any]) -> CheckpointFormat | None:
     """None for a checkpoint that is not quantised."""
-    source, values = "quantization_config", config.get("quantization_config") or config.get("compression_config")
+    source, text = "quantization_config", config.get("text_config")
+    values = config.get(source) or config.get("compression_config") or (isinstance(text, Mapping) and text.get(source))
     if not values:
         source, separate = "hf_quant_config.json", files.read_json("hf_quant_config.json")
         if separate is None:

@@ -105,14 +105,16 @@ def _unknown(files: ModelFiles, name: str) -> CheckpointError:
 
 
 def _context(config: Any) -> int:
-    length = int(getattr(config, "max_position_embeddings", None) or 2048)
+    length = max(int(getattr(config, "max_position_embeddings", None) or 0), 0) or 2048  # -1 is no limit
     rope = getattr(config, "rope_parameters", None) or {}
+    kinds = [one for one in (rope, *rope.values()) if isinstance(one, dict)]
+    # Past its original length such a RoPE changes with the longest sequence in the batch, and so for its neighbours.
+    if changing := [one for one in kinds if one.get("rope_type") == "longrope" or "long_mscale" in one]:
+        stated = getattr(config, "original_max_position_embeddings", None)
+        return min(length, *(int(stated or one.get("original_max_position_embeddings", length)) for one in changing))
     if rope.get("rope_type") == "yarn" and rope.get("factor"):
         return max(length, int(rope["original_max_position_embeddings"] * rope["factor"]))
-    # Past its original length this RoPE changes with the longest sequence in the batch, and so for its neighbours.
-    kinds = [one for one in (rope, *rope.values()) if isinstance(one, dict) and one.get("rope_type") == "longrope"]
-    stated = getattr(config, "original_max_position_embeddings", None)
-    return min([length, *(int(stated or one.get("original_max_position_embeddings", length)) for one in kinds)])
+    return length
 
 
 def forward(scope: Scope, config: ForeignConfig) -> Value:

@@ -60,22 +60,13 @@ class Probe:
 
     def mask(self, mask_function: Any, local_size: int | None = None, use_vmap: bool = False, **_: Any) -> Tensor:
         """Called as transformers' `sdpa_mask` is."""
-        length = self._max_context
-        window = local_size if local_size and local_size < length else None
+        window = local_size if local_size and local_size < self._max_context else None
         fits = True
         if self._order.equal(torch.arange(NUM_TOKENS)):  # otherwise the mask also divides packed sequences
-            for query in {0, length // 2, length - 1, window or 0}:
-                seen = sdpa_mask(
-                    batch_size=1,
-                    q_length=1,
-                    kv_length=length,
-                    q_offset=query,
-                    mask_function=mask_function,
-                    allow_is_causal_skip=False,
-                    use_vmap=use_vmap,
-                )
-                age = query - torch.arange(length)
-                fits &= seen is not None and seen.flatten().equal((age >= 0) & (age < (window or length)))
+            try:
+                fits = _is_causal(mask_function, use_vmap, window, self._max_context)
+            except IndexError:  # it looks up each token, as to tell images from text
+                fits = _is_causal(mask_function, use_vmap, window, NUM_TOKENS)
         self._masks.append((torch.ones(1, 1, NUM_TOKENS, NUM_TOKENS, dtype=torch.bool).tril(), window, fits))
         return self._masks[-1][0]
 
@@ -117,6 +108,24 @@ class Probe:
 
     def _note(self, by_token: Tensor) -> None:
         self._inputs.append(by_token[self._order.argsort()].float())
+
+
+def _is_causal(mask_function: Any, use_vmap: bool, window: int | None, length: int) -> bool:
+    """Whether a few queries along the context see just the tokens of their window."""
+    for query in {0, length // 2, length - 1, min(window or 0, length - 1)}:
+        seen = sdpa_mask(
+            batch_size=1,
+            q_length=1,
+            kv_length=length,
+            q_offset=query,
+            mask_function=mask_function,
+            allow_is_causal_skip=False,
+            use_vmap=use_vmap,
+        )
+        age = query - torch.arange(length)
+        if seen is None or not seen.flatten().equal((age >= 0) & (age < (window or length))):
+            return False
+    return True
 
 
 def _agree(first: list[Tensor], second: list[Tensor]) -> bool:

@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from pathlib import Path
+from typing import Any, cast
 
 import torch
 from transformers.pytorch_utils import Conv1D
@@ -20,12 +21,16 @@ _TYPES = {torch.bfloat16: "BF16", torch.float16: "F16", torch.float32: "F32", to
 class ModuleStore(TensorStore):
     def __init__(self, files: ModelFiles, checkpoint: TensorStore, config: ForeignConfig, dtype: torch.dtype) -> None:
         self.name = files.name
-        options: dict[str, Any] = {"output_loading_info": True, "ignore_mismatched_sizes": True, **files.hub_arguments}
+        # Opening the checkpoint brought every file here, so transformers need not ask the hub.
+        folder = cast(Path, files.find("config.json")).parent
+        options: dict[str, Any] = {"output_loading_info": True, "ignore_mismatched_sizes": True}
         try:
-            with _quiet(), logging_progress(lambda: "transformers is reading the checkpoint"):
+            with files.unchanged(), _quiet(), logging_progress(lambda: "transformers is reading the checkpoint"):
                 module, report = config.model_class.from_pretrained(
-                    files.name, config=config.original, dtype=dtype, **options
+                    folder, config=config.original, dtype=dtype, **options
                 )
+        except CheckpointError:
+            raise
         except Exception as error:
             raise CheckpointError(
                 f"transformers cannot load {self.name} ({brief(error)}); check that config.json matches the weights"
@@ -36,7 +41,7 @@ class ModuleStore(TensorStore):
                 "check that config.json matches the weights"
             )
         self.unexpected: set[str] = set(report["unexpected_keys"])
-        self._checkpoint = checkpoint
+        self._files, self._checkpoint = files, checkpoint
         # transformers makes up what is missing. Leaving that out turns it into an error.
         self._tensors = {name: one for name, one in module.state_dict().items() if name not in report["missing_keys"]}
         for name, child in module.named_modules():
@@ -52,7 +57,8 @@ class ModuleStore(TensorStore):
     def read(self, name: str) -> torch.Tensor:
         if name in self.unexpected:
             return self._checkpoint.read(name)
-        # A copy, since a view would keep the whole file mapped.
+        # A copy, since a view would keep the whole file mapped. To touch a page that has been cut off is fatal.
+        self._files.check_unchanged()
         copied: torch.Tensor = self._tensors[name].clone(memory_format=torch.contiguous_format)
         return copied
 

@@ -15,6 +15,7 @@ from fuseplane.models.foreign.names import StoredNames
 from fuseplane.models.scope import Scope
 
 _TOWER = re.compile(r"(vision|audio)_(tower|model)|visual|multi_modal_projector")
+_READ_DIRECTLY = ".router.classifier"  # its owner takes the weight, and never calls it
 
 
 class Linear(nn.Module):
@@ -70,7 +71,7 @@ def replace_linears(module: Any, scope: Scope, names: StoredNames) -> list[Linea
     head = module.get_output_embeddings()
     plain = Scope("", replace(scope.step, checkpoint_format=None))
     for name, child in list(module.named_modules()):
-        if type(child) in (nn.Linear, Conv1D):
+        if type(child) in (nn.Linear, Conv1D) and not name.endswith(_READ_DIRECTLY):
             width, in_features = child.weight.shape if type(child) is nn.Linear else child.weight.shape[::-1]
             stored, has_bias = names.module(name), child.bias is not None
             is_plain = names.is_plain(stored)

@@ -1,0 +1,187 @@
+"""Each key of each built-in family's config.json, changed, null and left out, against transformers."""
+
+import dataclasses
+import json
+
+import pytest
+import torch
+import transformers
+from safetensors.torch import save_file
+
+from fuseplane import LLM
+from fuseplane.config import EngineSettings
+from fuseplane.errors import CheckpointError, SettingsError
+from fuseplane.loading.description import describe_model
+from fuseplane.models import ARCHITECTURES, MODEL_TYPES
+from support.families import family_config
+from support.logits import SMALL, assert_logits_close, engine_logits, random_ids, transformers_logits
+from support.models import lively_model, llama_config, save_model
+
+IDS = random_ids(24)
+FAMILIES = ["llama", "mistral", "qwen2", "qwen3", "qwen3_moe", "deepseek_v2", "deepseek_v3", "gpt_oss"]
+OMITTED = object()
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}
+# Tried on every family, whether its config has the key or not. Any other number or flag is changed by rule.
+OTHER_VALUES = {
+    "hidden_act": ["gelu"],
+    "hidden_size": [96],
+    "num_attention_heads": [8],
+    "num_key_value_heads": [1],
+    "head_dim": [8],
+    "qk_rope_head_dim": [12],
+    "n_routed_experts": [16],
+    "n_group": [2],
+    "topk_method": ["greedy"],
+    "scoring_func": ["softmax"],
+    "moe_layer_freq": [2],
+    "num_experts": [8],
+    "num_local_experts": [8],
+    "mlp_only_layers": [[0, 2]],
+    "mlp_bias": [True],
+    "attention_bias": [True],
+    "sliding_window": [5],
+    "layer_types": [lambda count: ["sliding_attention", *["full_attention"] * (count - 1)]],
+    "pad_token_id": [IDS[3]],
+    "bos_token_id": [3],
+    "eos_token_id": [3],
+    "rope_theta": [300.0],
+    "rope_scaling": [YARN | {"rope_theta": 5000.0}],
+    "partial_rotary_factor": [0.5],
+    "original_max_position_embeddings": [64],
+    "rope_parameters": [{"rope_type": "default"}, YARN, {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 300.0}],
+}
+# What transformers' models may run and Fuseplane refuses, as (key, cause).
+REFUSALS = {("rope_scaling", "would be lost"), ("num_experts_per_tok", "cannot be chosen from")}
+
+
+def written(family):
+    config = family_config(family)
+    config.architectures = [MODEL_TYPES[config.model_type]]
+    return json.loads(config.to_json_string(use_diff=False))
+
+
+def variants(raw):
+    own = {field.name for field in dataclasses.fields(transformers.CONFIG_MAPPING[raw["model_type"]])}
+    own -= {field.name for field in dataclasses.fields(transformers.PreTrainedConfig)}
+    for key in sorted(own | OTHER_VALUES.keys()):
+        value = raw.get(key)
+        others = [one(raw["num_hidden_layers"]) if callable(one) else one for one in OTHER_VALUES.get(key, ())]
+        if isinstance(value, bool):
+            others = [not value]
+        elif not others:
+            others = [value + 1 if isinstance(value, int) else value * 0.5 + 0.1] if key in raw else []
+        for other in others + [None, OMITTED] * (key in raw):
+            yield key, other
+
+
+def reference(folder, raw):
+    """Writes the folder, and gives transformers' logits for it. None if transformers fails, or the model is large."""
+    (folder / "config.json").write_text(json.dumps(raw))
+    try:
+        config = transformers.AutoConfig.from_pretrained(folder)
+        if config.num_hidden_layers > 8 or config.hidden_size > 128 or config.vocab_size > 1000:
+            return None
+        model = lively_model(config)
+        model.set_attn_implementation("eager")
+        model.set_experts_implementation("eager")
+        expected = transformers_logits(model, IDS)
+    except Exception:
+        return None
+    save_file({name: one.clone() for name, one in model.state_dict().items()}, folder / "model.safetensors")
+    return expected
+
+
+def logits(folder, **settings):
+    with LLM(folder, **SMALL | settings) as llm:
+        return engine_logits(llm, IDS, 2)
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("tiny_llama")
+@pytest.mark.parametrize("family", FAMILIES)
+def test_each_key_changed_null_and_left_out(tmp_path, family):
+    base, wrong, num_compared = written(family), [], 0
+    for key, value in variants(base):
+        raw = {name: one for name, one in (base | {key: value}).items() if one is not OMITTED}
+        if key == "num_hidden_layers":
+            raw.pop("layer_types", None)
+        expected = reference(tmp_path, raw)
+        try:
+            if expected is None:  # then it is enough that nothing else is raised
+                describe_model(EngineSettings(model=tmp_path, load_format="dummy"))
+            elif not (gap := (logits(tmp_path) - expected).abs().max()) < 2e-4:
+                wrong.append((key, value, float(gap)))
+            num_compared += expected is not None
+        except CheckpointError as error:
+            if expected is not None and not any(key == one and cause in str(error) for one, cause in REFUSALS):
+                wrong.append((key, value, str(error)))
+    assert not wrong
+    assert num_compared > 50
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_default_is_transformers(family):
+    given = {"num_experts_per_tok": 2} if family == "deepseek_v2" else {}  # which has none
+    theirs = transformers.CONFIG_MAPPING[family](**given)
+    ours = ARCHITECTURES[MODEL_TYPES[family]].config.model_validate(given)
+    values = dict(ours) | {"num_key_value_heads": ours.num_kv_heads, "head_dim": ours.head_size}
+    shared = {field.name for field in dataclasses.fields(theirs)} & values.keys()
+    plain = shared - {"rope_parameters", "layer_types", "sliding_window", "mlp_only_layers"}
+    assert {key: values[key] for key in plain} == {key: getattr(theirs, key) for key in plain}
+    assert theirs.rope_parameters.items() <= dict(ours.rope_parameters).items()
+    kinds = getattr(theirs, "layer_types", None) or ["sliding_attention"] * theirs.num_hidden_layers
+    windows = [getattr(theirs, "sliding_window", None) if kind == "sliding_attention" else None for kind in kinds]
+    assert [ours.window(index) for index in range(theirs.num_hidden_layers)] == windows
+
+
+LONGROPE = {"rope_type": "longrope", "short_factor": [1.5] * 8, "long_factor": [4.0] * 8, "rope_theta": 300.0}
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "is_built_in"),
+    [
+        ("mistral", {"layer_types": ["full_attention", "sliding_attention"]}, True),
+        ("mistral", {"rope_parameters": LONGROPE | {"original_max_position_embeddings": 32}}, True),
+        ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, True),
+        ("llama", {"hidden_act": "gelu"}, False),
+        ("llama", {"architectures": ["MistralForCausalLM"], "sliding_window": 5}, True),
+        ("deepseek_v3", {"n_routed_experts": 16, "n_group": OMITTED, "topk_group": OMITTED}, True),
+    ],
+    ids=["layer_types", "longrope", "dynamic", "gelu", "model_type decides", "default groups"],
+)
+def test_a_config_that_is_out_of_the_ordinary(tmp_path, family, changes, is_built_in):
+    expected = reference(tmp_path, {key: one for key, one in (written(family) | changes).items() if one is not OMITTED})
+    assert_logits_close(logits(tmp_path), expected, 2e-4)
+    assert describe_model(EngineSettings(model=tmp_path)).architecture.is_traced == is_built_in
+
+
+@pytest.mark.parametrize("key", ["rope_scaling", "rope_parameters"])
+@pytest.mark.parametrize("stored", [{"rope_theta": 300.0}, {"rope_parameters": {"rope_theta": 300.0}}], ids=["4", "5"])
+@pytest.mark.parametrize("hidden_act", ["silu", "gelu"])
+def test_an_override_of_the_scaling_keeps_theta(tmp_path, hidden_act, stored, key):
+    raw = written("llama") | {"hidden_act": hidden_act, "rope_parameters": YARN | {"rope_theta": 300.0}}
+    expected = reference(tmp_path, raw)
+    del raw["rope_parameters"]
+    (tmp_path / "config.json").write_text(json.dumps(raw | stored))
+    assert_logits_close(logits(tmp_path, hf_overrides={key: YARN}), expected, 2e-4)
+
+
+@pytest.mark.parametrize("hidden_act", ["silu", "gelu"])
+def test_a_misspelt_override_is_refused(tmp_path, hidden_act):
+    llama_config(hidden_act=hidden_act).save_pretrained(tmp_path)
+    with pytest.raises(SettingsError, match=r"rope_thetta.*did you mean rope_theta"):
+        describe_model(EngineSettings(model=tmp_path, hf_overrides={"rope_thetta": 1e6}))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
+def test_a_config_without_a_dtype_takes_that_of_its_weights(tmp_path, dtype):
+    raw = json.loads((save_model(llama_config(), tmp_path, dtype=dtype, tokenizer=False) / "config.json").read_text())
+    del raw["dtype"]
+    (tmp_path / "config.json").write_text(json.dumps(raw))
+    assert describe_model(EngineSettings(model=tmp_path)).dtype == dtype
+
+
+def test_a_quantised_config_without_a_dtype_or_weights_is_bfloat16(tmp_path):
+    raw = written("gpt_oss") | {"dtype": None, "quantization_config": {"quant_method": "mxfp4"}}
+    (tmp_path / "config.json").write_text(json.dumps(raw))
+    assert describe_model(EngineSettings(model=tmp_path)).dtype == torch.bfloat16
