@@ -43,7 +43,10 @@ jobs:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
         with:
-          python-version: "3.11"
+          # The last is the default. The rehearsal of scripts/offline needs the first.
+          python-version: |
+            3.12
+            3.11
           cache: pip
           cache-dependency-path: constraints.txt
       - if: matrix.job == 'lint'

@@ -3,8 +3,6 @@
 import json
 import os
 import re
-import shutil
-import subprocess
 import sys
 import tarfile
 import venv
@@ -14,9 +12,9 @@ from pathlib import Path
 import pytest
 
 from fuseplane_cpu.build import buildable_isas, library_name
+from support.checkout import ROOT, run
 
 pytestmark = pytest.mark.slow
-ROOT = Path(__file__).parents[2]
 GPU_PACKAGES = re.compile(r"triton|flashinfer|aiter|nvidia|cuda|rocm", re.I)
 # Both installs compile the same sources. The flags hold a digest of those, so equal flags give an equal library.
 COMPILER = """#!/bin/sh
@@ -27,17 +25,6 @@ kept=$0.$(printf '%s\\n' "$@" | grep '^-' | cksum | tr ' ' .)
 """
 
 
-def run(*words, **options):
-    done = subprocess.run(list(map(str, words)), capture_output=True, text=True, **options)
-    assert done.returncode == 0, done.stdout + done.stderr
-    return done
-
-
-@pytest.fixture(scope="module")
-def work(tmp_path_factory):
-    return tmp_path_factory.mktemp("packaging")
-
-
 @pytest.fixture(scope="module")
 def outside(work):
     """The options that run a command away from the checkout."""
@@ -45,20 +32,6 @@ def outside(work):
     compiler.chmod(0o755)
     kept = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
     return {"cwd": work, "env": kept | {"CXX": str(compiler)}}
-
-
-@pytest.fixture(scope="module")
-def repository(work):
-    """The working tree as a commit, without anything that git ignores."""
-    folder = work / "repository"
-    for name in run("git", "ls-files", "--cached", "--others", "--exclude-standard", cwd=ROOT).stdout.splitlines():
-        if (ROOT / name).is_file():
-            (folder / name).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copy(ROOT / name, folder / name)
-    author = ["-c", "user.name=test", "-c", "user.email=test@localhost", "-c", "commit.gpgsign=false"]
-    for words in (["init"], ["add", "."], [*author, "commit", "-m", "The working tree"]):
-        run("git", *words, cwd=folder)
-    return folder
 
 
 @pytest.fixture(scope="module")

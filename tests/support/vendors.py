@@ -7,13 +7,17 @@ from hashlib import sha256
 from pathlib import Path
 
 
-def vendor_folder(requirements):
-    """Where the pinned packages of that file are installed, without their dependencies. The first call is slow."""
+def folder_for(requirements):
     root = Path(os.environ.get("FUSEPLANE_TEST_VENDORS") or Path(sys.prefix) / "vendors")
-    folder = root / f"{requirements.stem}-{sha256(requirements.read_bytes()).hexdigest()[:8]}"
+    return root / f"{requirements.stem}-{sha256(requirements.read_bytes()).hexdigest()[:8]}"
+
+
+def vendor_folder(requirements, *more_options):
+    """Where the pinned packages of that file are installed, without their dependencies. The first call is slow."""
+    folder = folder_for(requirements)
     if not folder.exists():
         partial = folder.with_suffix(f".{os.getpid()}")
         options = ["--quiet", "--no-deps", "--no-compile", "--target", partial, "--requirement", requirements]
-        subprocess.run([sys.executable, "-m", "pip", "install", *options], check=True)
+        subprocess.run([sys.executable, "-m", "pip", "install", *options, *more_options], check=True)
         partial.rename(folder)
     return folder
