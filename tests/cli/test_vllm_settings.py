@@ -43,7 +43,7 @@ def spellings(read, line, text, keywords):
         ("--max-model-len 25.6k", "max-model-len: 25.6k", {"max_model_len": "25600"}),
         ("--max-model-len auto", "max-model-len: -1", {"max_model_len": -1}),
         ("--max-model-len -1", "max-model-len: auto", {"max_model_len": "auto"}),
-        ("--kv-cache-memory-bytes 1G", "kv-cache-memory-bytes: 1G", {"kv_cache_memory_bytes": 1 << 30}),
+        ("--kv-cache-memory-bytes 1G", "kv-cache-memory-bytes: 1.073741824e+9", {"kv_cache_memory_bytes": 1 << 30}),
         ("--no-enable-prefix-caching", "no-enable-prefix-caching: true", {"enable_prefix_caching": False}),
         ("", "no-trust-remote-code: false", {}),
         ("-q fp8 --device cpu", "q: fp8\ndevice: cpu", {"quantization": "fp8", "device": "cpu"}),
@@ -118,6 +118,11 @@ def test_no_absent_setting_hides_a_real_one():
 def test_text_in_a_file_stays_text(read):
     server, _ = read(text="api-key: 0123\nserved-model-name: [1.10, no, 2024-01-01]")
     assert (server.api_key, server.served_model_name) == (["0123"], ["1.10", "no", "2024-01-01"])
+
+
+def test_a_prompt_that_begins_like_a_flag_stays_text():
+    texts = ["--max_tokens. What is that?", "--temp. is short", "--no_such=1 either"]
+    assert make_parser().parse_args(["generate", "m", "--prompt", *texts]).prompt == texts
 
 
 def test_start_up_names_the_ignored_settings_in_one_line(make_llm, caplog):

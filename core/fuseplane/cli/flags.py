@@ -28,6 +28,7 @@ _SHORT_FLAGS = {
     "speculative_config": ["-sc"],
     **{name: [f"-{short}"] for short, name in vllm.SHORT_NAMES.items()},
 }
+_LONG_FLAG = r"^--(\w[\w-]*)(?=(\.[^\s=]+)?($|=))"
 _WORDS = {"True": True, "False": False, "None": None}
 _BOUNDS = {"gt": "above", "ge": "at least", "le": "at most"}
 
@@ -40,10 +41,10 @@ class Parser(argparse.ArgumentParser):
         self.set_defaults(parser=self)
 
     def flag_for(self, word: str) -> str:
-        """The flag that `--word` means, or that spelling itself if it means none or several."""
+        """The one flag that `--word` means, or else that spelling itself."""
         flag, known = "--" + word.replace("_", "-"), self._option_string_actions
-        longer = [one for one in known if one.startswith(flag) and "=" not in one]
-        return longer[0] if len(longer) == 1 and flag not in known and self._subparsers is None else flag
+        fitting = [flag] if flag in known else [one for one in known if one.startswith(flag) and "=" not in one]
+        return fitting[0] if len(fitting) == 1 and (flag in known or not self._subparsers) else f"--{word}"
 
     def setting_for(self, key: str) -> str:
         """For a settings file's key. The off form of a switch keeps its `no_`."""
@@ -53,9 +54,7 @@ class Parser(argparse.ArgumentParser):
         return "no_" * is_off + action.dest if action else key.replace("-", "_")
 
     def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
-        words = args and [
-            re.sub(r"^--(\w[\w-]*)(?=$|[=.])", lambda flag: self.flag_for(flag[1]), word) for word in args
-        ]
+        words = args and [re.sub(_LONG_FLAG, lambda flag: self.flag_for(flag[1]), word) for word in args]
         namespace, unknown = super().parse_known_args(words and list(self._undotted(words)), namespace)
         for word in unknown:
             if word.startswith("-"):
@@ -73,7 +72,7 @@ class Parser(argparse.ArgumentParser):
             name, equals, text = word.partition("=")
             flag, dot, path = name.partition(".")
             action = self._option_string_actions.get(flag.replace("_", "-"))
-            if not dot or action is None or action.type not in (_json, _literal):
+            if not dot or " " in name or action is None or action.type not in (_json, _literal):
                 yield word
                 continue
             if not equals and (text := next(rest, "--")).startswith("--"):
@@ -176,8 +175,9 @@ def read_settings(
 
 def _file_values(path: Path, parser: Parser, known: Collection[str]) -> dict[str, Any]:
     """As their flags would give them. A key with no value is as if absent, except that a server's key is then empty."""
-    values, stored = {}, read_yaml(path, parser.setting_for)
     actions = {action.dest: action for action in parser._actions if action.dest in known}
+    numbers = {name for name, action in actions.items() if action.metavar in ("N", "X")}
+    stored, values = read_yaml(path, parser.setting_for, numbers), dict[str, Any]()
     for key, value in stored.items():
         if (name := key.removeprefix("no_")) not in actions:
             raise SettingsError(f"{key} in {path} is not a setting; {suggest(key, known, 'see --help')}")

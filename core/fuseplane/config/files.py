@@ -1,7 +1,7 @@
 """Reading the files that people write by hand, however their editor saved them."""
 
 import codecs
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
@@ -29,10 +29,10 @@ def read_text(path: Path) -> str:
         raise SettingsError(f"{path} is not Unicode text at byte {error.start}; save it as UTF-8") from None
 
 
-def read_yaml(path: Path, setting_of: Callable[[str], str]) -> dict[str, Any]:
+def read_yaml(path: Path, setting_of: Callable[[str], str], numbers: Collection[str]) -> dict[str, Any]:
     """Settings by name, with dotted names nested. `setting_of` gives the name for any spelling of it.
 
-    A setting's plain value stays text, as a flag's does, for YAML would read a key of 0123 as 83.
+    Except for `numbers`, a setting's plain value stays text, as a flag's does, for YAML would read a key of 0123 as 83.
     """
     import yaml
 
@@ -41,7 +41,9 @@ def read_yaml(path: Path, setting_of: Callable[[str], str]) -> dict[str, Any]:
         tree = yaml.compose(text, yaml.SafeLoader)
         if isinstance(tree, yaml.MappingNode):
             _check_repeats(path, tree, "", set(), setting_of)
-            tree.value = [(key, value if "." in key.value else _as_text(value)) for key, value in tree.value]
+            for place, (key, value) in enumerate(tree.value):
+                if "." not in key.value and _setting_name(key.value, setting_of) not in numbers:
+                    tree.value[place] = key, _as_text(value)
         values = tree and yaml.SafeLoader("").construct_document(tree)
     except SettingsError:
         raise
