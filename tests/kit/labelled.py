@@ -118,7 +118,7 @@ def labelled_h100():
             patch.multiple(GpuRuntime, **replaced),
             patch.object(BACKEND, "_find_card", lambda: Card("a labelled host", "sm90", 4 * GIB)),
             patch.object(installed, "torch_build", lambda: "cuda"),
-            patch.object(backend, "lacks_toolkit", lambda: True),
+            patch.object(backend, "find_toolkit", lambda _: None),
             labelled_tensors(),
         ):
             stack.enter_context(one)

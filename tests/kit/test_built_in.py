@@ -4,7 +4,8 @@ from dataclasses import replace
 
 import pytest
 
-from fuseplane.testing import conformance, linear, rig, subject
+from fuseplane.testing import attention, conformance, linear, rig, search, subject
+from fuseplane.testing.settings import CheckSettings
 
 slow = pytest.mark.slow
 EMULATED = {"emulate": "kernels", "timeout": 300}  # the interpreter is slow, and more so beside other jobs
@@ -24,11 +25,9 @@ test_rocm_gfx942 = slow(conformance(platform="rocm_gfx942", **EMULATED))
 # Each of these differs from a run above in a few kernels, and has the checks that reach those.
 FP8 = ["linear/*/fp8*", "cell/*/fp8*", "model/*/fp8*"]
 FLASHINFER = ["kernel/flashinfer*", "linear/flashinfer*", "*/FLASHINFER*"]
-TRITON_GEMM = {"additional_config": {"rocm": {"use_triton_gemm": True}}, "only": ["linear/aiter_triton_gemm"]}
 test_cuda_sm89 = slow(conformance(platform="cuda_sm89", only=FP8, **EMULATED))
 test_flashinfer_on_cuda_sm90 = slow(conformance(platform="cuda_sm90", only=FLASHINFER, **EMULATED))
 test_rocm_gfx950 = slow(conformance(platform="rocm_gfx950", only=FP8, **EMULATED))
-test_aiters_triton_gemm = slow(conformance(platform="rocm_gfx942", **TRITON_GEMM, **EMULATED))
 
 
 @slow
@@ -44,6 +43,15 @@ def test_kernels_are_timed_in_a_graph_on_cuda_sm90(run_here, name):
         assert one["microseconds"] > 0 and one["pytorch_microseconds"] > 0
         assert (one["in_graph"], one["pytorch_in_graph"]) == (True, not reads_the_host)
     assert ("(from Python)" in result.details["summary"]) == reads_the_host
+
+
+@slow
+@pytest.mark.parametrize("platform", ["cuda_sm89", "cuda_sm90", "rocm_gfx950"])
+def test_every_kernel_is_reached_on_a_platform_that_runs_only_in_part_above(platform, tmp_path):
+    under_test = subject.Subject(CheckSettings(platform=platform, emulate="kernels"), tmp_path)
+    assert all(search.find_sites(under_test, one) for one in under_test.kernels)
+    assert all(linear.switched_on(under_test, one)[1] for one in under_test.linear_kernels)
+    assert all(attention.accepted_shapes(under_test, one) for one in under_test.backends)
 
 
 def test_a_built_in_kernel_that_nothing_reaches_fails(run_here, monkeypatch):

@@ -1,6 +1,7 @@
 """`fuseplane check`: choosing checks, outliving their failures, and the report."""
 
 import json
+import os
 import shlex
 import subprocess
 import sys
@@ -82,7 +83,8 @@ def test_what_says_the_most_comes_first_and_timings_last(command, check):
 def test_a_killed_run_keeps_its_results_and_resumes(check, tmp_path):
     chosen, path = ["--only", NORM, QUANTIZE, SWAPS, "level/0"], tmp_path / "fuseplane-check-flawed.json"
     words = ["check", "--platform", "flawed", "--additional-config", '{"flawed": {"fault": ""}}', *chosen]
-    with subprocess.Popen([sys.executable, "-m", "fuseplane", *words], cwd=tmp_path / "site") as process:
+    env = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    with subprocess.Popen([sys.executable, "-m", "fuseplane", *words], cwd=tmp_path / "site", env=env) as process:
         while not (killed := tmp_path / "site" / path.name).exists() and process.poll() is None:
             time.sleep(0.01)
         process.kill()

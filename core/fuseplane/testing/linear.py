@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
-from itertools import product
+from itertools import chain, product
 from typing import Any
 
 import torch
@@ -76,6 +76,22 @@ def _weights(kernel: LinearKernel, name: str) -> Iterator[LinearWeight]:
             yield LinearWeight(
                 names, widths, depth, getattr(torch, dtype), has_bias, role, scheme, 3 * (role == "expert")
             )
+
+
+def accepted_schemes(kernel: LinearKernel) -> list[str]:
+    def may_accept(name: str) -> bool:
+        try:
+            return None in weights_for(kernel, name).values()
+        except Exception:  # the check will meet it too, and report it
+            return True
+
+    return list(filter(may_accept, SCHEMES))
+
+
+def switched_on(subject: Subject, kernel: LinearKernel) -> tuple[LinearKernel, list[str]]:
+    """The kernel and its schemes. One that waits for a switch among the backends' settings is taken with that on."""
+    twins = (one for one in subject.with_switches("fuseplane_linear_kernels") if one.name == kernel.name)
+    return next(((one, names) for one in chain([kernel], twins) if (names := accepted_schemes(one))), (kernel, []))
 
 
 def accepted_weights(subject: Subject, kernel: LinearKernel, names: list[str]) -> list[LinearWeight]:

@@ -36,10 +36,12 @@ class Watchdog:
     def __init__(self, pids: Sequence[int], timeout: float) -> None:
         self._pids, self._timeout = pids, timeout
         self._compile_seconds: float | None = None
-        self.hear()
+        self._heard = self._alive = self._polled = time.monotonic()
+        self._is_starting = True  # a worker cannot report until it has imported PyTorch
 
     def hear(self) -> None:
         self._heard = self._alive = self._polled = time.monotonic()
+        self._is_starting = False
 
     @property
     def seconds_to_poll(self) -> float:
@@ -47,10 +49,8 @@ class Watchdog:
 
     def has_hung(self) -> bool:
         now, before, self._compile_seconds = time.monotonic(), self._compile_seconds, _compile_seconds(self._pids)
-        if (
-            before not in (None, self._compile_seconds)
-            and now < self._heard + _MOST_TIMEOUTS_OF_COMPILING * self._timeout
-        ):
+        is_working = self._is_starting or before not in (None, self._compile_seconds)
+        if is_working and now < self._heard + _MOST_TIMEOUTS_OF_COMPILING * self._timeout:
             self._alive = self._polled
         self._polled = now
         return now >= self._alive + self._timeout

@@ -76,6 +76,14 @@ class Subject:
         device = replace(self.device, libraries=self.device.libraries | self.missing_libraries)
         return self.plugins.collect(hook, device) if self.missing_libraries else []
 
+    def with_switches(self, hook: str) -> Iterator[Any]:
+        """What a hook would give with each switch of the backends' settings turned on, one at a time."""
+        options = self.device.options
+        for namespace, own in options.items():
+            for name in (name for name, value in own if value is False):
+                changed = {**options, namespace: own.model_copy(update={name: True})}
+                yield from self.plugins.collect(hook, replace(self.device, options=changed))
+
     @cached_property
     def num_devices(self) -> float:
         if self.is_emulated or self.device.uses_host_memory:

@@ -50,20 +50,20 @@ def _label(declared: Any) -> tuple[type, str | None]:
 
 
 def _declared(subject: Subject) -> Iterator[tuple[Any, ...]]:
-    schemes = {one.name: [name for name in linear.SCHEMES if _may_accept(one, name)] for one in subject.linear_kernels}
+    packers = [linear.switched_on(subject, one) for one in subject.linear_kernels]
     for kernel in subject.kernels:
         yield f"kernel/{kernel.name}/{kernel.op}", check_kernel, kernel
-    for packer in subject.linear_kernels:
-        for name in schemes[packer.name]:
+    for packer, schemes in packers:
+        for name in schemes:
             yield f"linear/{packer.name}/{name}", linear.check_linear, packer, [name]
-        if not schemes[packer.name]:
+        if not schemes:
             yield f"linear/{packer.name}", linear.check_linear, packer, list(linear.SCHEMES)
     for backend in subject.backends:
         yield from ((f"attention/{backend.name}/{aspect}", check_attention, backend, aspect) for aspect in ASPECTS)
 
     for kernel in filter(lambda one: one.is_invariant, subject.kernels):
         yield f"invariance/{kernel.name}/{kernel.op}", check_kernel, kernel, True
-    for packer in filter(lambda one: one.is_invariant, subject.linear_kernels):
+    for packer in (one for one, _ in packers if one.is_invariant):
         yield f"invariance/{packer.name}/weights", linear.check_linear, packer, list(linear.SCHEMES), True
     for backend in filter(lambda one: one.is_invariant, subject.backends):
         yield f"invariance/{backend.name}/cache", check_attention, backend, "invariance"
@@ -92,16 +92,9 @@ def _declared(subject: Subject) -> Iterator[tuple[Any, ...]]:
             yield f"timing/engine/{shape}/{scheme}", engine_timing.time_engine, shape, scheme
         for backend in subject.backends:
             yield f"timing/attention/{backend.name}", timing.time_attention, backend
-        for packer in subject.linear_kernels:
+        for packer, _ in packers:
             yield f"timing/linear/{packer.name}", timing.time_linear, packer
         yield from ((f"timing/kernel/{one.name}/{one.op}", timing.time_kernel, one) for one in subject.kernels)
-
-
-def _may_accept(kernel: Any, scheme: str) -> bool:
-    try:
-        return None in linear.weights_for(kernel, scheme).values()
-    except Exception:  # the check will meet it too, and report it
-        return True
 
 
 def choose(names: Sequence[str], settings: CheckSettings) -> list[str]:

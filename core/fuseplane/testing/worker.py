@@ -55,6 +55,8 @@ def _versions() -> dict[str, str]:
     """Of each package that the checks have loaded."""
     outside = (name for name in list(sys.modules) if name.isidentifier() and name not in sys.stdlib_module_names)
     found = {name: getattr(sys.modules[name], "__dict__", {}).get("__version__") for name in outside if name[0] != "_"}
+    if lazy := sys.modules.get("transformers"):
+        found["transformers"] = lazy.__version__
     return {name: str(version) for name, version in found.items() if isinstance(version, str)}
 
 
@@ -86,6 +88,7 @@ def serve(connection: Connection, scratch: Path) -> None:
                 connection.send(message)
 
     progress = reporter(partial(send, PROGRESS))
+    progress()
     subject, tried = Subject(settings, scratch), [""]
     checks = all_checks(subject)
     gc.freeze()  # closing an engine collects garbage, which would walk all of PyTorch each time
@@ -99,6 +102,7 @@ def serve(connection: Connection, scratch: Path) -> None:
         _join(subject, rank, connection, send)
     while True:
         name, tried[0] = connection.recv(), ""
+        send(PROGRESS)
         try:
             send(DONE, run_check(checks[name], partial(tried.__getitem__, 0)), _versions())
         except NeedsTwoRanks:
