@@ -11,6 +11,9 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from fuseplane.errors import CheckpointError
+from fuseplane.loading.checkpoint import Checkpoint
+from fuseplane.loading.files import Folder
+from fuseplane.loading.named import decoder_store
 from fuseplane.loading.sources import CheckpointSource
 from support.families import family_config
 from support.logits import SMALL, assert_logits_close, engine_logits, random_ids, transformers_logits
@@ -174,6 +177,14 @@ def test_known_extras_are_passed_over_with_a_line_in_the_log(save, load, caplog)
 def test_the_empty_tensors_of_a_model_without_shared_experts(load, tmp_path):
     folder = save_model(family_config("deepseek_v3", n_shared_experts=0), tmp_path, tokenizer=False)
     assert_as_transformers(load(folder), folder)
+
+
+def test_a_plugins_architecture_may_have_names_of_its_own(tmp_path):
+    names = ["tokens.weight", "layers.0.weight", "norm.weight"]
+    save_file({name: torch.ones(2) for name in [*names, HEAD]}, tmp_path / SINGLE)
+    store = decoder_store(Checkpoint(Folder(str(tmp_path))), is_tied=True)
+    assert all(name in store for name in names[:2])
+    assert store.unused == {"model.norm.weight"}
 
 
 CHANGES = {

@@ -144,10 +144,12 @@ LONGROPE = {"rope_type": "longrope", "short_factor": [1.5] * 8, "long_factor": [
         ("mistral", {"rope_parameters": LONGROPE | {"original_max_position_embeddings": 32}}, True),
         ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, True),
         ("llama", {"hidden_act": "gelu"}, False),
+        ("gpt_oss", {"hidden_act": "gelu"}, False),
+        ("deepseek_v3", {"rope_parameters": {"rope_type": "proportional", "partial_rotary_factor": 0.5}}, False),
         ("llama", {"architectures": ["MistralForCausalLM"], "sliding_window": 5}, True),
         ("deepseek_v3", {"n_routed_experts": 16, "n_group": OMITTED, "topk_group": OMITTED}, True),
     ],
-    ids=["layer_types", "longrope", "dynamic", "gelu", "model_type decides", "default groups"],
+    ids=["layer_types", "longrope", "dynamic", "gelu", "sinks", "other rope", "model_type decides", "default groups"],
 )
 def test_a_config_that_is_out_of_the_ordinary(tmp_path, family, changes, is_built_in):
     expected = reference(tmp_path, {key: one for key, one in (written(family) | changes).items() if one is not OMITTED})

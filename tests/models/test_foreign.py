@@ -15,7 +15,7 @@ from support.logits import (
     recorded_logits,
     transformers_logits,
 )
-from support.models import TINY_VOCABULARY, lively_model, save_model
+from support.models import TINY_VOCABULARY, copy_model, lively_model, save_model
 
 IDS = random_ids(40)
 SIZES = TINY_VOCABULARY | {
@@ -79,6 +79,33 @@ def test_the_real_gpt2(make_llm):
 def test_our_linear_kernels_are_put_in(make_llm, phi):
     exact, rounded = (engine_logits(make_llm(phi, quantization=one), IDS) for one in (None, "int8"))
     assert 1e-7 < mean_kl(rounded, exact) < 1e-2
+
+
+@pytest.mark.parametrize("settings", [{"quantization": "int8"}, {"dtype": "bfloat16"}])
+def test_experts_use_our_linear_kernels(make_llm, tmp_path, settings):
+    llm = make_llm(save_model(config_of("Mixtral"), tmp_path), **settings)
+    assert any(getattr(weight, "num_experts", 0) for weight in llm.engine.plan.weights)
+    # A near tie between experts may fall the other way, and then that token differs. The median does not.
+    errors = (engine_logits(llm, IDS, 3) - transformers_logits(tmp_path, IDS)).abs().amax(1)
+    assert 1e-4 < errors.median() < 0.2
+
+
+def test_code_that_borrows_a_known_model_type(make_llm, phi, tmp_path, monkeypatch):
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
+    monkeypatch.syspath_prepend(tmp_path / "modules")
+    own = {"architectures": ["Doubled"], "auto_map": {"AutoModelForCausalLM": "doubled.Doubled"}}
+    folder = copy_model(phi, tmp_path / "doubling", config=own)
+    (folder / "doubled.py").write_text(
+        "from transformers import PhiForCausalLM\n"
+        "class Doubled(PhiForCausalLM):\n"
+        "    def forward(self, **inputs):\n"
+        "        output = super().forward(**inputs)\n"
+        "        output.logits = output.logits * 2\n"
+        "        return output\n"
+    )
+    with pytest.raises(CheckpointError, match="trust_remote_code"):
+        make_llm(folder)
+    assert_logits_close(engine_logits(make_llm(folder, trust_remote_code=True), IDS), 2 * transformers_logits(phi, IDS))
 
 
 def test_dummy_weights(make_llm, phi):

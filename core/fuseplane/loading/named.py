@@ -18,9 +18,10 @@ class NamedStore(TensorStore):
         self.unused = set(unused)
         self._inner = inner
         self._places = places
+        self._names = {stored: name for name, stored in places.items()}  # a plugin's model may ask by the stored name
 
     def describe(self, name: str) -> tuple[tuple[int, ...], str] | None:
-        self.unused.discard(name)
+        self.unused -= {name, self._names.get(name)}
         return self._inner.describe(self._places.get(name, name))
 
     def read(self, name: str) -> torch.Tensor:
@@ -62,7 +63,7 @@ def decoder_store(checkpoint: Checkpoint, is_tied: bool) -> NamedStore:
     places = decoder_places(checkpoint)
     for name in [name for name in places if is_tied and name.startswith("lm_head.")]:
         places.setdefault(name.replace("lm_head", "model.embed_tokens"), places.pop(name))
-    return NamedStore(checkpoint, places, places)
+    return NamedStore(checkpoint, places, [name for name in places if not (is_tied and "lm_head." in places[name])])
 
 
 def _are_equal(store: TensorStore, first: str, second: str) -> bool:
