@@ -22,6 +22,7 @@ from fuseplane.text.schema_grammar import LEVELS, grammar_schema
 from fuseplane.text.tokenizer import Tokenizer
 
 MAX_GRAMMAR_BYTES = 128 << 10
+_MAX_SCHEMA_BYTES = 1 << 20  # with the descriptions, examples and unused definitions, which are then dropped
 WHOLE_OUTPUT = ""  # in place of a rule's name, for the schema of a plain JSON output
 _NUM_KEPT = 32
 _NAMES = {"json": "JSON schema", "choice": "list of choices"}
@@ -83,9 +84,7 @@ class Grammars:
         """Salts share no result, because a quick answer would tell that someone else has sent the same constraint."""
         source = _source(params)
         name, key = _NAMES.get(source.kind, source.kind), (source, cache_salt or "")
-        texts = [source.text, *(schema for _, schema in source.schemas)]
-        if (size := sum(len(text.encode(errors="replace")) for text in texts)) > MAX_GRAMMAR_BYTES:
-            raise RequestError(f"the {name} has {size} bytes, and the limit is {MAX_GRAMMAR_BYTES}; shorten it")
+        _check_size(name, [source.text, *(schema for _, schema in source.schemas)], _MAX_SCHEMA_BYTES)
         with self._lock:
             grammar = self._kept.get(key)
         try:
@@ -106,6 +105,7 @@ class Grammars:
     def _compile(self, source: _Source, name: str) -> Grammar:
         schemas = {rule: read_schema(text) for rule, text in source.schemas}
         in_full = {rule: schema_text(schema) for rule, schema in schemas.items()}
+        _check_size(name, [source.text, *in_full.values()], MAX_GRAMMAR_BYTES)
         for schema in in_full.values():
             if cause := self._checker.problem(schema):
                 raise RequestError(f"the JSON schema is invalid ({cause}); correct it")
@@ -139,11 +139,11 @@ class Grammars:
             # In a session of its own, a Ctrl-C that is meant for the engine does not reach it.
             trial = subprocess.run(command, input=given, capture_output=True, text=True, start_new_session=True)
         except OSError as error:
-            raise ChildProcessFailedError("compiles grammars", error) from None
+            raise ChildProcessFailedError.of("compiles grammars", error) from None
         if trial.returncode in EXHAUSTED:
             return None
         if trial.returncode or not trial.stdout:
-            raise ChildProcessFailedError("compiles grammars", trial.returncode or 1)
+            raise ChildProcessFailedError.of("compiles grammars", trial.returncode or 1)
         return str(json.loads(trial.stdout))
 
 
@@ -157,6 +157,11 @@ def explain(problem: str) -> str:
         return "no text can satisfy it"
     cause = re.search(r"^error: (.*)", problem, re.MULTILINE)
     return (cause[1] if cause else problem.partition("\n")[0].partition(". Enable")[0])[:200]
+
+
+def _check_size(name: str, texts: list[str], limit: int) -> None:
+    if (size := sum(len(text.encode(errors="replace")) for text in texts)) > limit:
+        raise RequestError(f"the {name} has {size} bytes, and the limit is {limit}; shorten it")
 
 
 def _source(params: StructuredOutputsParams) -> _Source:

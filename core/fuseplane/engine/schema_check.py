@@ -7,7 +7,7 @@ import sys
 import weakref
 from contextlib import suppress
 from queue import Empty, SimpleQueue
-from typing import TypeAlias
+from typing import Self, TypeAlias
 
 from fuseplane.engine import schema_check_process
 from fuseplane.errors import RequestError, brief
@@ -26,12 +26,14 @@ class InvalidOutputError(RequestError):
 class ChildProcessFailedError(RequestError):
     """A process that compiles or checks a constraint was killed, or did not start. The request is not at fault."""
 
-    def __init__(self, job: str, cause: int | OSError) -> None:
+    @classmethod
+    def of(cls, job: str, cause: int | OSError) -> Self:
+        """`cause` is an exit status, or why there was no process."""
         if isinstance(cause, OSError):
             ending = f"did not start ({brief(cause)})"
         else:
             ending = f"was killed by signal {-cause}" if cause < 0 else f"exited with status {cause}"
-        super().__init__(f"the process that {job} {ending}; try again")
+        return cls(f"the process that {job} {ending}; try again")
 
 
 class SchemaChecker:
@@ -57,7 +59,7 @@ class SchemaChecker:
                 f"the JSON schema is too deep, or takes over {schema_check_process.CPU_SECONDS} seconds to check; "
                 "simplify it"
             )
-        raise ChildProcessFailedError("checks JSON schemas", answer)
+        raise ChildProcessFailedError.of("checks JSON schemas", answer)
 
     def _ask(self, process: _Process, line: str) -> str | int:
         """The answer, or else the exit status."""
@@ -82,7 +84,7 @@ def _start() -> _Process:
     try:
         return subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=nowhere, text=True, start_new_session=True)
     except OSError as error:
-        raise ChildProcessFailedError("checks JSON schemas", error) from None
+        raise ChildProcessFailedError.of("checks JSON schemas", error) from None
 
 
 def _end(process: _Process) -> None:

@@ -1,7 +1,6 @@
 """The regular expressions of JSON schemas, which are JavaScript's or Python's, for libraries that read Rust's."""
 
 import re
-from collections.abc import Collection
 
 _TOKEN = re.compile(
     r"""
@@ -55,21 +54,6 @@ def regular_parts(pattern: str) -> list[str]:
             kept.append(r"(?:[\s\S]*)" if _BACK_REFERENCE.match(token) else token)
     plain = [one for one in look_aheads if not has_branches and not any(map(_is_irregular, one))]
     return ["".join(tokens) for tokens in (kept, *plain)]
-
-
-def none_of(words: Collection[str]) -> str:
-    """A pattern for every text but these."""
-    prefixes = sorted({word[:end] for word in words for end in range(len(word) + 1)})
-    options = []
-    for prefix in prefixes:
-        following = "".join(_literal(longer[-1]) for longer in prefixes if longer and longer[:-1] == prefix)
-        departure = rf"[^{following}][\s\S]*" if following else r"[\s\S]+"
-        options.append(f"{_literal(prefix)}(?:{departure}){'' if prefix in words else '?'}")
-    return f"^(?:{'|'.join(options)})$"
-
-
-def _literal(text: str) -> str:
-    return "".join(rf"\x{{{ord(character):x}}}" for character in text)
 
 
 def _is_irregular(token: str) -> bool:

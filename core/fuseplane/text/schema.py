@@ -72,9 +72,9 @@ class _Reader:
         self._index(root, _ROOT)
 
     def read(self) -> dict[str, Any]:
-        schema = self._convert(self._root)
+        schema = self._convert(self._root, _ROOT)
         # Converting one target may append others.
-        definitions = {str(number): self._convert(target) for number, target in enumerate(self._targets)}
+        definitions = {str(number): self._convert(target, _ROOT) for number, target in enumerate(self._targets)}
         return schema | {"$defs": definitions} if definitions else schema
 
     def _index(self, node: Any, base: str) -> None:
@@ -89,21 +89,21 @@ class _Reader:
         for child in node.values() if isinstance(node, dict) else node if isinstance(node, list) else ():
             self._index(child, base)
 
-    def _convert(self, node: Any) -> Schema:
+    def _convert(self, node: Any, base: str) -> Schema:
         if not isinstance(node, dict):
             return node
-        base, schema = self._bases[id(node)], dict[str, Any]()
+        base, schema = self._bases.get(id(node), base), dict[str, Any]()
         is_bare = self._ignores_siblings and isinstance(node.get("$ref"), str)
         for keyword, value in ({"$ref": node["$ref"]} if is_bare else _modernised(node)).items():
             if keyword in _REFERENCES:
                 schema["$ref"] = self._reference(value, base) if isinstance(value, str) else value
             elif keyword in _ONE_SCHEMA:
-                schema[keyword] = self._convert(value)
+                schema[keyword] = self._convert(value, base)
             elif keyword in _SCHEMA_LISTS and isinstance(value, list):
-                schema[keyword] = [self._convert(one) for one in value]
+                schema[keyword] = [self._convert(one, base) for one in value]
             elif keyword in _SCHEMA_MAPS and isinstance(value, dict):
                 spell = portable if keyword == "patternProperties" else str
-                schema[keyword] = {spell(name): self._convert(one) for name, one in value.items()}
+                schema[keyword] = {spell(name): self._convert(one, base) for name, one in value.items()}
             elif keyword == "pattern":
                 schema[keyword] = portable(value) if isinstance(value, str) else value
             elif keyword in _COUNTS:
@@ -135,10 +135,15 @@ class _Reader:
             return
         for node in (self._by_uri[uri], self._root):
             for part in fragment.split("/")[1:]:
-                members = {str(place): one for place, one in enumerate(node)} if isinstance(node, list) else node
-                node = members.get(part.replace("~1", "/").replace("~0", "~")) if isinstance(members, dict) else None
+                node = _member(node, part.replace("~1", "/").replace("~0", "~"))
             if node is not None:
                 yield node
+
+
+def _member(node: Any, name: str) -> Any:
+    if isinstance(node, list) and re.fullmatch("[0-9]{1,9}", name) and int(name) < len(node):
+        return node[int(name)]
+    return node.get(name) if isinstance(node, dict) else None
 
 
 def _join(base: str, reference: str) -> tuple[str, str]:

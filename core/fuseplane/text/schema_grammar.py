@@ -1,16 +1,15 @@
-"""The part of a JSON schema that llguidance can enforce. It allows what the whole schema allows, and may allow more."""
+"""The part of a JSON schema that llguidance can enforce. It may allow more than the whole schema does."""
 
 from collections.abc import Iterator
 from itertools import islice, permutations
-from math import prod
 from typing import Any, NamedTuple
 
-from fuseplane.text.patterns import none_of, regular_parts
+from fuseplane.text.patterns import regular_parts
 from fuseplane.text.schema import DEFINITIONS, Schema, schema_text
 
 
 class Strictness(NamedTuple):
-    rewrites: bool  # conditions, negations and the like are spelt out as alternatives
+    rewrites: bool  # sets, dependencies and rules for names are spelt out in other keywords
     patterns: bool
     intersections: bool
 
@@ -30,18 +29,10 @@ _OPTIONS = {"whitespace_pattern": r"[ ]|\n[ \t]{0,20}", "lenient": True}
 _MAX_STEPS = 20_000  # for rewrites, which can grow faster than the schema
 _MAX_BRANCHES = 64  # that rewrites give one value; the parser follows them all at once
 _MAX_ARRANGEMENTS = 400  # enough for a set of five members
-_MAX_EXCLUDED_CHARACTERS = 256
 _LARGEST = {"maxItems": 2000, "maxProperties": 2000, "maxLength": 1 << 20}  # larger ones are left to the check
-_TYPES = ("null", "boolean", "number", "string", "array", "object")
 _APPLICATORS = ("$ref", "allOf", "anyOf", "oneOf")
 _AS_GIVEN = ("type", "const", "enum", "required", "minItems", "minLength", "minProperties", "multipleOf")
-_OPPOSITE_BOUNDS = {
-    "minimum": "exclusiveMaximum",
-    "maximum": "exclusiveMinimum",
-    "exclusiveMinimum": "maximum",
-    "exclusiveMaximum": "minimum",
-}
-_COUNTED_TYPES = {"Items": "array", "Length": "string"}
+_BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum")
 
 _LEAP_YEAR = r"(?:\d\d(?:0[48]|[2468][048]|[13579][26])|(?:0[48]|[2468][048]|[13579][26])00)"
 _YEAR = r"(?:[1-9]\d{3}|0[1-9]\d\d|00[1-9]\d|000[1-9])"
@@ -125,7 +116,7 @@ class _Relaxer:
         return {"allOf": [relaxed, *more]} if more else relaxed
 
     def _keeps(self, keyword: str, value: Any) -> bool:
-        if keyword in _OPPOSITE_BOUNDS:
+        if keyword in _BOUNDS:
             return self._level.rewrites or value == 0 or 1e-15 < abs(value) < 1e15
         if keyword == "multipleOf":
             return self._level.patterns
@@ -175,39 +166,11 @@ class _Relaxer:
             yield from self._arrangements(schema)
         if "contains" in schema:
             yield {"minItems": schema.get("minContains", 1)}
-        for branches in self._choices(schema, relaxed):
-            if {} not in branches and self._num_branches * len(branches) <= _MAX_BRANCHES:
-                self._num_branches *= len(branches)
-                yield _any_of(branches)
-
-    def _choices(self, schema: dict[str, Any], relaxed: dict[str, Any]) -> Iterator[list[Schema]]:
-        """Lists of alternatives. One of each list must hold."""
-        if "not" in schema:
-            yield self._negate(schema["not"])
-        if "if" in schema and schema.keys() & {"then", "else"}:
-            condition, then, otherwise = (self._relax(schema.get(part, True)) for part in ("if", "then", "else"))
-            failures = self._negate(schema["if"])
-            yield [
-                {"allOf": [condition, then]},
-                *(one if otherwise is True else {"allOf": [one, otherwise]} for one in failures),
-            ]
         needs = [(name, {"required": names}) for name, names in schema.get("dependentRequired", {}).items()]
         for name, need in [*needs, *schema.get("dependentSchemas", {}).items()]:
-            yield [{"properties": {name: False}}, {"allOf": [{"required": [name]}, self._relax(need)]}]
-        if 1 < len(options := schema.get("oneOf", ())) <= 8 and not any(
-            "$ref" in one for one in options if one not in (True, False)
-        ):
-            failures = [self._negate(one) for one in options]
-            others = [
-                [one for one in failures[:place] + failures[place + 1 :] if {} not in one]
-                for place in range(len(options))
-            ]
-            size = sum(prod(map(len, lists)) for lists in others)
-            if any(others) and self._num_branches * size <= _MAX_BRANCHES:
-                self._num_branches *= max(size, 1)
-                relaxed["oneOf"] = [
-                    {"allOf": [one, *map(_any_of, lists)]} for one, lists in zip(relaxed["oneOf"], others, strict=True)
-                ]
+            if 2 * self._num_branches <= _MAX_BRANCHES:
+                self._num_branches *= 2
+                yield {"anyOf": [{"properties": {name: False}}, {"allOf": [{"required": [name]}, self._relax(need)]}]}
 
     def _property_names(self, names: Schema, relaxed: dict[str, Any]) -> Iterator[Schema]:
         names = self._inlined(names)
@@ -252,65 +215,6 @@ class _Relaxer:
         members = [schema["const"]] if "const" in schema else schema.get("enum")
         self._steps_left -= len(members or ())
         return [True, False] if members is None and schema.get("type") == "boolean" else members
-
-    def _negate(self, schema: Schema, num_references: int = 0) -> list[Schema]:
-        """Alternatives, one of which holds for any value that fails the schema. The empty schema says nothing."""
-        self._steps_left -= 1
-        if schema is True:
-            return []
-        if schema is False or self._steps_left <= 0 or num_references > 3:
-            return [{}]
-        failures = [one for word, value in schema.items() for one in self._failures(word, value, num_references)]
-        return [{}] if {} in failures else failures
-
-    def _failures(self, keyword: str, value: Any, num_references: int) -> Iterator[Schema]:
-        if keyword == "type":
-            others = [one for one in _TYPES if one not in ([value] if isinstance(value, str) else value)]
-            yield from [{"type": others}] if others else []
-        elif keyword == "required":
-            self._steps_left -= len(value)
-            yield from ({"type": "object", "properties": {name: False}} for name in value)
-        elif keyword == "properties":
-            for name, one in value.items():
-                if failures := self._negate(one, num_references):
-                    yield {"type": "object", "properties": {name: _any_of(failures)}, "required": [name]}
-        elif keyword in ("const", "enum"):
-            members = [value] if keyword == "const" else value
-            self._steps_left -= len(members)
-            yield _other_than(members)
-        elif keyword in _OPPOSITE_BOUNDS:
-            yield {"type": "number", _OPPOSITE_BOUNDS[keyword]: value}
-        elif kind := _COUNTED_TYPES.get(keyword.removeprefix("min").removeprefix("max")):
-            opposite = (
-                {f"max{keyword[3:]}": value - 1} if keyword.startswith("min") else {f"min{keyword[3:]}": value + 1}
-            )
-            yield from [{"type": kind, **opposite}] if value or keyword.startswith("max") else []
-        elif keyword == "not":
-            yield self._relax(value)
-        elif keyword == "allOf":
-            yield from (failure for one in value for failure in self._negate(one, num_references))
-        elif keyword == "anyOf":
-            yield {"allOf": [_any_of(self._negate(one, num_references)) for one in value]}
-        elif keyword == "$ref" and (target := self._target(value)) is not None:
-            yield from self._negate(target, num_references + 1)
-        else:
-            yield {}
-
-
-def _any_of(options: list[Schema]) -> Schema:
-    return {"anyOf": options} if options else False
-
-
-def _other_than(members: list[Any]) -> Schema:
-    words = {one for one in members if isinstance(one, str)}
-    numbers = sorted({one for one in members if type(one) in (int, float)})
-    constants = [one for one in (None, True, False) if not any(one is member for member in members)]
-    is_short = 0 < sum(len(word) + 1 for word in words) <= _MAX_EXCLUDED_CHARACTERS
-    strings = {"type": "string", "pattern": none_of(words)} if is_short else {"type": "string"}
-    above = [{}, *({"exclusiveMinimum": number} for number in numbers)]
-    below = [*({"exclusiveMaximum": number} for number in numbers), {}]
-    gaps = [{"type": "number", **low, **high} for low, high in zip(above, below, strict=True)]
-    return {"anyOf": [{"enum": constants}, strings, *gaps, {"type": ["array", "object"]}]}
 
 
 def _one_conjunct(schema: dict[str, Any]) -> dict[str, Any]:
