@@ -170,4 +170,4 @@ def test_templates_get_earlier_calls_arguments_as_objects(llm):
     call = {"id": "1", "type": "function", "function": {"name": "now", "arguments": '{"zone": "UTC"}'}}
     template = "{{ messages[0].content + messages[0].tool_calls[0].function.arguments.zone }}"
     messages = [{"role": "assistant", "content": None, "tool_calls": [call]}]
-    assert llm.get_tokenizer().chat_template.render(messages, chat_template=template) == "UTC"
+    assert llm.get_tokenizer().apply_chat_template(messages, tokenize=False, chat_template=template) == "UTC"

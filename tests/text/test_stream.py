@@ -7,6 +7,7 @@ import pytest
 from fuseplane.loading.files import open_model
 from fuseplane.text.stream import TextStream
 from fuseplane.text.tokenizer import load_tokenizer
+from support.requests import greedy
 from support.tokenizer import BOS, TOKEN_IDS, byte_ids
 
 TEXTS = ["the cat sat", "  two  spaces ,and . n't", "naïve 日本語 🙂👩‍👩‍👧", "a\n\n b\tc\r\n", "\ufffd is a character"]
@@ -88,3 +89,19 @@ def test_only_what_could_begin_a_stop_string_is_held_back(pieces):
             assert (stop, text.text) == (None, so_far[:safe])
         text.close()
         assert text.text == so_far
+
+
+@pytest.mark.parametrize("cut", [1, 2, 3])
+def test_a_character_that_the_prompt_begins_is_completed(pieces, cut):
+    ids = byte_ids("é🙂".encode())
+    prompt, rest = [TOKEN_IDS["a"], *ids[: 2 + cut]], ids[2 + cut :]
+    assert decoded(pieces, prompt, [*rest, TOKEN_IDS["▁cat"]]) == "🙂 cat"
+    assert decoded(pieces, prompt, [TOKEN_IDS["▁cat"]]) == " cat"
+
+
+def test_a_reply_is_decoded_as_a_text_of_its_own_and_a_continuation_is_not(llm):
+    params = greedy(2, logit_bias={TOKEN_IDS["▁cat"]: 100})
+    chat = [{"role": "user", "content": "it"}, {"role": "assistant", "content": "the"}]
+    assert llm.chat(chat[:1], params)[0].outputs[0].text == "cat cat"
+    (output,) = llm.chat(chat, params, continue_final_message=True, add_generation_prompt=False)
+    assert output.outputs[0].text == " cat cat"

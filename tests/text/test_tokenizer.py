@@ -1,5 +1,8 @@
 """Token ids and chat templates, against transformers'."""
 
+import codecs
+import subprocess
+import sys
 from unittest.mock import Mock
 
 import pytest
@@ -11,12 +14,12 @@ from support.models import copy_model, edit_json
 from support.requests import complete, greedy, tokens
 from support.tokenizer import BOS, TOKEN_IDS
 
-TEXTS = ["the cat", " the  cat\n", "é🙂 12345", "<s>it</s> ran <|end|>to<|im_end|> it"]
+TEXTS = ["the cat", " the  cat\n", "é🙂 12345", "a  1\n\n2", "<s>it</s> ran <|end|>to<|im_end|> it"]
 QUESTION = [{"role": "user", "content": "the cat"}]
 CONVERSATION = [{"role": "system", "content": "é <b>"}, *QUESTION, {"role": "assistant", "content": "it sat "}]
 TOOLS = [{"type": "function", "function": {"name": "é<f>", "parameters": {"b": 1, "a": 2}}}]
 RICH_TEMPLATE = """{% for message in messages %}
-  {% if loop.index > 2 %}{% break %}{% endif %}
+  {% if loop.index > 3 %}{% break %}{% endif %}
   {% generation %}{{ message | tojson }}{% endgeneration %}
 {% endfor %}
 {{ tools | tojson(indent=1) }}{{ eos_token }}{{ mood }}{{ strftime_now('%Y') | length }}
@@ -46,6 +49,92 @@ def test_ids_equal_transformers(pair):
 def test_the_tokenizers_config_counts_as_it_does_in_transformers(tiny_llama, tmp_path, config):
     ours, theirs = both(copy_model(tiny_llama, tmp_path / "model", tokenizer_config=config))
     assert ours.encode("the cat sat") == theirs.encode("the cat sat")
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        {"tokenizer_class": "LlamaTokenizer"},
+        {"tokenizer_class": "LlamaTokenizerFast", "legacy": True},
+        {"tokenizer_class": "LlamaTokenizer", "add_prefix_space": False},
+        {"tokenizer_class": "GemmaTokenizer"},
+        {"tokenizer_class": "CodeLlamaTokenizer"},
+        {"tokenizer_class": "ByT5Tokenizer"},
+        {"additional_special_tokens": ["12"], "pad_token": "cat", "image_token": "ran"},
+        {"split_special_tokens": True},
+    ],
+    ids=str,
+)
+def test_a_tokenizers_class_has_the_last_word(tiny_llama, tmp_path, config):
+    folder = copy_model(tiny_llama, tmp_path / "model", tokenizer_config=config)
+    for _ in ("made", "from the cache"):
+        ours, theirs = both(folder)
+        assert [ours.encode(text) for text in TEXTS] == [theirs.encode(text) for text in TEXTS]
+        assert ours.special_tokens == theirs.special_tokens_map and ours.eos_token_id == theirs.eos_token_id
+        chat = [{"role": "user", "content": "it <a>"}]
+        assert ours.apply_chat_template(chat) == theirs.apply_chat_template(chat, return_dict=False)
+
+
+def test_the_cache_follows_the_files_and_may_be_damaged_or_read_only(tiny_llama, tmp_path, monkeypatch):
+    monkeypatch.setenv("FUSEPLANE_CACHE_DIR", str(tmp_path / "cache"))
+    folder = copy_model(tiny_llama, tmp_path / "model")
+
+    def ids():
+        return load_tokenizer(open_model(str(folder))).encode("the cat")
+
+    expected = ids()
+    (kept,) = (tmp_path / "cache/tokenizers").iterdir()
+    kept.write_bytes(kept.read_bytes()[:500])
+    assert ids() == expected
+    edit_json(folder / "tokenizer_config.json", pad_token="cat")
+    assert ids() == both(folder)[1].encode("the cat") != expected
+    monkeypatch.setenv("FUSEPLANE_CACHE_DIR", str(kept))
+    assert ids()[-1] == len(TOKEN_IDS)
+
+
+def test_files_with_a_byte_order_mark(tiny_llama, tmp_path, monkeypatch):
+    monkeypatch.setenv("FUSEPLANE_CACHE_DIR", str(tmp_path / "cache"))
+    folder = copy_model(tiny_llama, tmp_path / "model")
+    for path in folder.glob("*.json"):
+        path.write_bytes(codecs.BOM_UTF8 + path.read_bytes())
+    assert load_tokenizer(open_model(str(folder))).encode("the cat") == both(tiny_llama)[1].encode("the cat")
+
+
+def test_a_second_start_chats_without_importing_all_of_transformers(tiny_llama):
+    expected = load_tokenizer(open_model(str(tiny_llama))).apply_chat_template(QUESTION)
+    script = (
+        "import sys; from fuseplane.loading.files import open_model; from fuseplane.text import tokenizer;"
+        f"ids = tokenizer.load_tokenizer(open_model({str(tiny_llama)!r})).apply_chat_template({QUESTION});"
+        "print(ids, 'transformers' in sys.modules)"
+    )
+    assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == f"{expected} False"
+
+
+@pytest.mark.parametrize("unit", ["the cat ", "a", " ", "日"])
+def test_a_prompt_far_too_long_is_refused_before_it_is_tokenised_whole(tiny_llama, monkeypatch, unit):
+    tokenizer = load_tokenizer(open_model(str(tiny_llama)))
+    monkeypatch.setattr(tokenizer, "_encode", spy := Mock(wraps=tokenizer._encode))
+    with pytest.raises(RequestError, match="maximum context length of 512"):
+        tokenizer.encode(unit * 500_000, limit=512)
+    with pytest.raises(RequestError, match="maximum context length of 512"):
+        tokenizer.encode_chat([{"role": "user", "content": unit * 500_000 + "."}], {}, limit=512)
+    assert sum(len(call.args[0]) for call in spy.call_args_list) < 200_000
+
+
+@pytest.mark.parametrize(
+    ("token", "text"),
+    [
+        ({"content": "<a>", "rstrip": True}, "<a>" + " " * 200_000),
+        ({"content": "<a>", "lstrip": True}, "\n" * 200_000 + "<a>"),
+        ({"content": "x y" * 700}, "x y" * 700 * 100),
+    ],
+    ids=["rstrip", "lstrip", "long token"],
+)
+def test_a_long_text_of_few_tokens_is_not_refused(tiny_llama, tmp_path, token, text):
+    config = {"added_tokens_decoder": {len(TOKEN_IDS): token}}
+    tokenizer = load_tokenizer(open_model(str(copy_model(tiny_llama, tmp_path / "model", tokenizer_config=config))))
+    expected = tokenizer.encode(text)
+    assert len(expected) < 200 and tokenizer.encode(text, limit=len(expected)) == expected
 
 
 def test_tokens_that_only_the_config_adds(make_llm, tiny_llama, tmp_path):
@@ -103,14 +192,24 @@ def test_there_is_one_bos_by_every_way_in(llm, tiny_llama):
 
 
 def test_a_template_comes_from_the_call_then_the_setting_then_the_model(make_llm, tiny_llama, tmp_path):
-    named = [{"name": "default", "template": "plain"}, {"name": "tool_use", "template": "tools"}]
+    def template(word):
+        return word + "{{ '.' if tools }}{{ messages[0].content }}"
+
+    def word(llm, **options):
+        return llm.chat(QUESTION, **options)[0].prompt.removesuffix("the cat")
+
+    named = [{"name": "default", "template": template("plain")}, {"name": "tool_use", "template": template("tools")}]
     folder = copy_model(tiny_llama, tmp_path / "model", tokenizer_config={"chat_template": named})
-    assert [make_llm(folder).chat(QUESTION, tools=tools)[0].prompt for tools in (None, TOOLS)] == ["plain", "tools"]
-    (folder / "chat_template.jinja").write_text("file")
-    assert make_llm(folder).chat(QUESTION)[0].prompt == "file"
-    (tmp_path / "own.jinja").write_text("setting")
+    llm = make_llm(folder)
+    assert [word(llm), word(llm, tools=TOOLS), word(llm, chat_template="tool_use")] == ["plain", "tools.", "tools"]
+    (folder / "chat_template.jinja").write_text(template("file"))
+    (folder / "additional_chat_templates").mkdir()
+    (folder / "additional_chat_templates/tool_use.jinja").write_text(template("other"))
+    llm = make_llm(folder)
+    assert [word(llm), word(llm, tools=TOOLS)] == ["file", "other."]
+    (tmp_path / "own.jinja").write_text(template("setting"))
     llm = make_llm(folder, chat_template=tmp_path / "own.jinja")
-    assert [llm.chat(QUESTION, chat_template=given)[0].prompt for given in (None, "call")] == ["setting", "call"]
+    assert [word(llm), word(llm, chat_template=template("call"))] == ["setting", "call"]
 
 
 @pytest.mark.parametrize(

@@ -6,8 +6,8 @@ from typing import Any, NoReturn, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
-from fuseplane.errors import suggest
 from fuseplane.serving.errors import ApiError
+from fuseplane.serving.lacking import refuse_lacking
 
 MAX_JSON_DEPTH = 64
 _TOO_DEEP = f"the JSON is nested more than {MAX_JSON_DEPTH} deep; flatten it"
@@ -30,10 +30,11 @@ def validate(model: type[_Model], body: Any) -> _Model:
     if not isinstance(body, dict):
         raise ApiError("the request is not a JSON object; put its fields between braces")
     _check_values(body)
+    refuse_lacking(model, body)
     try:
         return model.model_validate(body)
     except ValidationError as error:
-        raise _describe(error, model, body) from None
+        raise _describe(error, body) from None
 
 
 def _refuse_constant(name: str) -> NoReturn:
@@ -59,15 +60,12 @@ def _check_values(body: dict[str, Any]) -> None:
     raise ApiError(_TOO_DEEP)
 
 
-def _describe(error: ValidationError, model: type[BaseModel], body: dict[str, Any]) -> ApiError:
+def _describe(error: ValidationError, body: dict[str, Any]) -> ApiError:
     """Of a union's complaints, the one that got furthest into the body is about the form that was meant."""
     problems = [(_path(one, body), one) for one in error.errors(include_url=False)]
-    path, problem = max(problems, key=lambda pair: (pair[1]["type"] in ("too_long", "extra_forbidden"), len(pair[0])))
+    path, problem = max(problems, key=lambda pair: (pair[1]["type"] in ("too_long", "value_error"), len(pair[0])))
     name = "".join(f"[{part}]" if isinstance(part, int) else f".{part[:60]}" for part in path).lstrip(".")
     match problem["type"]:
-        case "extra_forbidden":
-            remedy = suggest(name, model.model_fields, "leave it out", cutoff=0.85)
-            message = f"{name} is not supported by this server; {remedy}"
         case "missing":
             message = f"{name} is missing; give it a value"
         case "too_long":

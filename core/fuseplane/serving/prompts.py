@@ -6,10 +6,22 @@ from fuseplane.engine.intake import Intake
 from fuseplane.inputs import Prompt
 from fuseplane.sampling_params import SamplingParams
 from fuseplane.serving.errors import ApiError
-from fuseplane.serving.protocol import CompletionRequest, Conversation, GenerationRequest, Message, Sampling
+from fuseplane.serving.protocol import (
+    ChatRequest,
+    CompletionRequest,
+    Conversation,
+    GenerationRequest,
+    Message,
+    Part,
+    Sampling,
+)
 from fuseplane.text.chat import ChatPrompt
+from fuseplane.text.fitting import failure
+from fuseplane.text.renderer import variables_of
 
 _TEMPLATE_ARGUMENTS = {"self", "messages", "chat_template", "tools", "add_generation_prompt", "continue_final_message"}
+# What clients leave on a message. A template that prints whole messages should not show them to the model.
+_LABELS = {"id", "annotations", "parsed", "cache_control", "reasoning_details", "provider_specific_fields"}
 
 
 def sampling_params(body: GenerationRequest, **overrides: Any) -> SamplingParams:
@@ -43,40 +55,57 @@ def completion_prompt(
 def chat_prompt(
     body: Conversation, messages: list[Message], intake: Intake, limit: int | None, add_special_tokens: bool = False
 ) -> ChatPrompt:
-    plain, options = _conversation(body, messages, intake)
     tokenizer = intake.require_tokenizer("chat")
-    return tokenizer.encode_chat(plain, options, limit=limit, add_special_tokens=add_special_tokens)
-
-
-def chat_text(body: Conversation, messages: list[Message], intake: Intake) -> str:
-    plain, options = _conversation(body, messages, intake)
-    return intake.require_tokenizer("chat").chat_template.render(plain, **options)
-
-
-def _conversation(body: Conversation, messages: list[Message], intake: Intake) -> Any:
-    template = intake.require_tokenizer("chat").chat_template
-    variables = dict(body.chat_template_kwargs)
-    for name in variables.keys() & _TEMPLATE_ARGUMENTS:
+    source = tokenizer.chat_template.require(has_tools=bool(body.tools))
+    for name in body.chat_template_kwargs.keys() & _TEMPLATE_ARGUMENTS:
         raise ApiError(f"chat_template_kwargs may not set {name}; leave it out", param="chat_template_kwargs")
-    source = template.require()
-    if body.reasoning_effort is not None:
-        if "reasoning_effort" not in source:
-            raise ApiError("this model's chat template has no reasoning_effort; leave it out", param="reasoning_effort")
-        variables["reasoning_effort"] = body.reasoning_effort
-    plain = [message.model_dump(exclude_unset=True) for message in messages]
-    for message in plain:
-        if message["role"] == "developer" and "developer" not in source:
-            message["role"] = "system"
-        if message["role"] == "assistant":
-            message.setdefault("content", "")
     adds_prompt = not body.continue_final_message if body.add_generation_prompt is None else body.add_generation_prompt
-    return plain, dict(
-        add_generation_prompt=adds_prompt,
-        continue_final_message=body.continue_final_message,
-        tools=plain_tools(body),
-        **variables,
+    options = {
+        "add_generation_prompt": adds_prompt,
+        "continue_final_message": body.continue_final_message,
+        "tools": plain_tools(body),
+        "documents": body.documents,
+        **body.chat_template_kwargs,
+    }
+    if body.reasoning_effort is not None:
+        options = _effort_variables(body.reasoning_effort, source) | options
+    return tokenizer.encode_chat(
+        [_plain_message(message, source) for message in messages],
+        options,
+        limit=limit,
+        add_special_tokens=add_special_tokens or (isinstance(body, ChatRequest) and body.add_special_tokens),
+        may_hide_tools=isinstance(body, ChatRequest),  # a grammar can force a call that the model was not told of
     )
 
 
 def plain_tools(body: Conversation) -> list[dict[str, Any]] | None:
-    return [tool.model_dump(exclude_unset=True) for tool in body.tools] if body.tools else None
+    return [tool.as_sent() for tool in body.tools] if body.tools else None
+
+
+def _effort_variables(effort: str, source: str) -> dict[str, Any]:
+    """A template has a level of effort, a switch for thinking, both or neither."""
+    try:
+        names = variables_of(source)
+    except Exception as error:  # it does not compile
+        raise ApiError(failure(error)) from None
+    if effort == "none":  # a template that has a switch may not know this level
+        return dict.fromkeys(names & {"enable_thinking", "thinking"}, False) or {"reasoning_effort": effort}
+    if not names & {"reasoning_effort", "enable_thinking"}:
+        raise ApiError("this model's chat template has no reasoning_effort; leave it out", param="reasoning_effort")
+    return {"reasoning_effort": effort, "enable_thinking": True}
+
+
+def _plain_message(message: Message, source: str) -> dict[str, Any]:
+    plain = message.model_dump(exclude_unset=True, exclude=_LABELS)
+    if message.role == "developer" and "developer" not in source:
+        plain["role"] = "system"
+    thoughts = [message.reasoning_content or message.reasoning]
+    if isinstance(message.content, list):
+        parts = [Part(text=part) if isinstance(part, str) else part for part in message.content]
+        plain["content"] = [{"type": "text", "text": part.words} for part in parts if part.type != "thinking"]
+        thoughts += [part.words for part in parts if part.type == "thinking"]
+    if any(thoughts):
+        plain["reasoning_content"] = "\n".join(filter(None, thoughts))
+    if message.tool_calls:
+        plain["tool_calls"] = [call.model_dump(exclude_none=True) for call in message.tool_calls]
+    return plain

@@ -1,8 +1,8 @@
-"""What a request may hold: OpenAI's fields, and vLLM's additions. Any other field is refused."""
+"""What a request may hold: OpenAI's fields, and vLLM's additions. `lacking` says which other fields are refused."""
 
-from typing import Annotated, Any, Literal, TypeAlias, TypeVar
+from typing import Annotated, Any, Literal, Self, TypeAlias, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import BaseModel, ConfigDict, Field, PrivateAttr, model_validator
 
 MAX_N = 128
 MAX_STOPS = 32
@@ -17,7 +17,7 @@ _Schema = dict[str, Any]
 
 
 class Body(BaseModel):
-    model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False, protected_namespaces=())
+    model_config = ConfigDict(extra="ignore", strict=True, allow_inf_nan=False, protected_namespaces=())
 
     @model_validator(mode="before")
     @classmethod
@@ -35,7 +35,6 @@ class Body(BaseModel):
 class StreamOptions(Body):
     include_usage: bool = False
     continuous_usage_stats: bool = False
-    include_obfuscation: Literal[False] = False
 
 
 class JsonSchema(Body):
@@ -99,11 +98,6 @@ class GenerationRequest(Sampling, ModelRequest):
     return_token_ids: bool = False
     request_id: str | None = Field(None, max_length=256, description="ends the response's id; need not be unique")
     cache_salt: str | None = Field(None, min_length=1, max_length=1024, description="divides the prefix cache")
-    user: str | None = None
-    # Features that are absent, which clients name in order to turn them off.
-    best_of: Literal[1] = 1
-    use_beam_search: Literal[False] = False
-    priority: Literal[0] = 0
 
 
 class CompletionRequest(GenerationRequest):
@@ -111,37 +105,49 @@ class CompletionRequest(GenerationRequest):
     echo: bool = False
     logprobs: _Count | None = None
     add_special_tokens: bool = True
-    suffix: Literal[""] = ""
 
 
-class TextPart(Body):
-    type: Literal["text"]
-    text: str
+class Part(Body):
+    """Its text is in the field that its type names, or else in `text`."""
+
+    type: Literal["text", "input_text", "output_text", "refusal", "thinking"] = "text"
+    text: str | None = None
+    refusal: str | None = None
+    thinking: str | None = None
+
+    @property
+    def words(self) -> str | None:
+        return {"refusal": self.refusal, "thinking": self.thinking}.get(self.type, self.text)
+
+    @model_validator(mode="after")
+    def _has_words(self) -> Self:
+        if self.words is None:
+            raise ValueError(f"a part of type {self.type} has no text; give it some")
+        return self
 
 
 class CalledFunction(Body):
-    model_config = ConfigDict(extra="ignore")  # clients send back what their own parsers have added
-
     name: str
-    arguments: str
+    arguments: str | dict[str, Any] = ""
 
 
 class ToolCall(Body):
     id: str | None = None
     type: Literal["function"] = "function"
     function: CalledFunction
-    index: int | None = Field(None, exclude=True, description="left over from a stream")
 
 
 class Message(Body):
+    model_config = ConfigDict(extra="allow")  # a template may read fields of its own
+
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | List[TextPart] | None = None
+    content: str | List[Part | str] | None = None
     name: str | None = None
     tool_calls: List[ToolCall] | None = None
     tool_call_id: str | None = None
+    refusal: str | None = None
     reasoning_content: str | None = None
-    annotations: list[Any] = Field([], exclude=True, description="left over from a response")
-    parsed: Any = Field(None, exclude=True, description="left over from the client's parser")
+    reasoning: str | None = Field(None, description="another name for reasoning_content")
 
 
 class Function(Body):
@@ -152,8 +158,22 @@ class Function(Body):
 
 
 class Tool(Body):
-    type: Literal["function"]
+    type: Literal["function"] = "function"
     function: Function
+    _as_sent: dict[str, Any] = PrivateAttr()
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _keep_order(cls, given: Any, validate: Any) -> Self:
+        """Templates print a tool as JSON, so the order of its fields decides the prompt."""
+        tool: Self = validate(given)
+        function = {name: value for name, value in given["function"].items() if value is not None}
+        fields = {"type": "function", "function": function}
+        tool._as_sent = {name: fields[name] for name in given if name in fields} if "type" in given else fields
+        return tool
+
+    def as_sent(self) -> dict[str, Any]:
+        return self._as_sent
 
 
 class FunctionName(Body):
@@ -169,10 +189,11 @@ class Conversation(Body):
     """What the chat template reads, besides the messages."""
 
     tools: List[Tool] | None = None
+    documents: List[dict[str, Any]] | None = Field(None, description="for a chat template that shows them")
     add_generation_prompt: bool | None = Field(None, description="by default on, unless the last message is continued")
     continue_final_message: bool = False
     chat_template_kwargs: dict[str, Any] = {}
-    reasoning_effort: str | None = Field(None, description="for a chat template that reads it")
+    reasoning_effort: str | None = Field(None, description="none, or a level for a chat template that reads one")
 
 
 class ChatRequest(GenerationRequest, Conversation):
@@ -182,16 +203,7 @@ class ChatRequest(GenerationRequest, Conversation):
     top_logprobs: _Count | None = None
     tool_choice: Literal["none", "auto", "required"] | NamedTool | None = None
     parallel_tool_calls: bool | None = None
-    # Labels, which change no answer.
-    metadata: dict[str, Any] | None = None
-    prompt_cache_key: str | None = None
-    safety_identifier: str | None = None
-    # More features that are absent.
-    store: Literal[False] = False
-    echo: Literal[False] = False
-    add_special_tokens: Literal[False] = False
-    modalities: List[Literal["text"]] = ["text"]
-    service_tier: Literal["auto", "default"] = "auto"
+    add_special_tokens: bool = False
 
 
 class TokenizeRequest(ModelRequest, Conversation):

@@ -1,20 +1,23 @@
-"""Chat templates, rendered in Jinja's sandbox with the names that transformers gives them."""
+"""A model's chat templates, and a conversation that is ready for one."""
 
-import json
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
-from datetime import datetime
-from functools import lru_cache
+from dataclasses import dataclass, replace
+from functools import lru_cache, partial
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 from fuseplane.config.files import read_text
 from fuseplane.errors import RequestError, SettingsError, brief
 from fuseplane.loading.files import ModelFiles
+from fuseplane.text import renderer
+from fuseplane.text.fitting import SAMPLE_TOOL, failure, find_dialect, fit
+from fuseplane.text.messages import Dialect, Messages, read_messages, spelt_out
+from fuseplane.text.messages import Message as Message
+from fuseplane.text.messages import is_batch as is_batch
 
-Message = Mapping[str, Any]
+_RENDERER_ARGUMENTS = ("messages", "conversations", "return_assistant_tokens_mask")
 
 
 @dataclass(frozen=True)
@@ -25,60 +28,95 @@ class ChatPrompt:
     shows_tools: bool  # false if tools were given and the template has no place for them
 
 
+@dataclass(frozen=True)
+class Chat:
+    """A conversation in a form that its template shows in full."""
+
+    source: str
+    messages: Messages
+    options: dict[str, Any]
+
+    def render(self) -> str:
+        try:
+            return renderer.render(self.source, self.messages, self.options)
+        except Exception as error:  # a template may raise anything
+            raise RequestError(failure(error)) from None
+
+    def shows(self, option: str, text: str) -> bool:
+        """Whether `text`, which it renders, owes anything to the tools or the documents, if it has them."""
+        with suppress(RequestError):
+            return not self.options.get(option) or text != replace(self, options=self.options | {option: None}).render()
+        return True
+
+    def require_shown(self, option: str, text: str) -> None:
+        if not self.shows(option, text):
+            raise RequestError(
+                f"this chat template does not show {option} to the model; give a --chat-template that does, "
+                "or leave them out"
+            )
+
+    def with_input(self, change: Callable[[Any], Any]) -> "Chat":
+        """Applies `change` to all that neither the template nor the model has written."""
+        messages = [one if one["role"] == "assistant" else change(one) for one in self.messages]
+        changed = {name: change(self.options.get(name)) for name in ("tools", "documents")}
+        return Chat(self.source, messages, self.options | changed)
+
+
 class ChatTemplate:
     def __init__(
         self, files: ModelFiles, config: Mapping[str, Any], special_tokens: Mapping[str, str], override: str | None
     ) -> None:
-        self._model = files.name
-        self._special_tokens = special_tokens
-        stored = override or (
-            read_text(path) if (path := files.find("chat_template.jinja")) else config.get("chat_template")
-        )
-        named = stored if isinstance(stored, list) else [{"name": "default", "template": stored}]
-        self._sources: dict[str, str] = {
-            str(one.get("name")): one["template"]
-            for one in named
-            if isinstance(one, dict) and isinstance(one.get("template"), str)
-        }
+        self._files = files
+        self._special_tokens = dict(special_tokens)
+        path = None if override else files.find("chat_template.jinja")
+        self._has_files = path is not None
+        stored = override or (read_text(path) if path else config.get("chat_template"))
+        if isinstance(stored, list):
+            stored = {one.get("name"): one.get("template") for one in stored if isinstance(one, dict)}
+        self._sources: dict[Any, Any] = dict(stored) if isinstance(stored, dict) else {"default": stored}
+        self._dialect = lru_cache(16)(self._find_dialect)
 
     @property
     def exists(self) -> bool:
-        return bool(self._sources.get("default"))
+        return bool(self._named("default"))
 
-    def require(self) -> str:
-        if not (source := self._sources.get("default")):
-            raise RequestError(f"{self._model} has no chat template; give one with --chat-template")
+    def require(self, has_tools: bool = False) -> str:
+        """The model's own template."""
+        if not (source := (has_tools and self._named("tool_use")) or self._named("default")):
+            raise RequestError(f"{self._files.name} has no chat template; give one with --chat-template")
         return source
 
-    def render(
-        self,
-        messages: Sequence[Message],
-        *,
-        add_generation_prompt: bool = False,
-        continue_final_message: bool = False,
-        chat_template: str | None = None,
-        tools: Sequence[Mapping[str, Any]] | None = None,
-        **variables: Any,
-    ) -> str:
-        source = chat_template or (tools and self._sources.get("tool_use")) or self.require()
-        if add_generation_prompt and continue_final_message:
+    def prepare(self, messages: Any, /, chat_template: str | None = None, **given: Any) -> Chat:
+        """Takes the arguments of transformers' `apply_chat_template`. Raises `RequestError`."""
+        tools, options = given.get("tools"), self._special_tokens | given
+        source = (self._named(chat_template) or chat_template) if chat_template else self.require(tools is not None)
+        if options.get("add_generation_prompt") and options.get("continue_final_message"):
             raise RequestError("continue_final_message conflicts with add_generation_prompt; turn that off")
-        if not isinstance(messages, Sequence) or isinstance(messages, str) or not messages:
-            raise RequestError("the conversation has no messages; give a list of {'role': ..., 'content': ...}")
-        plain = [_plain(message, index) for index, message in enumerate(messages)]
-        given = {"messages": plain, "tools": tools, "documents": None, "add_generation_prompt": add_generation_prompt}
+        for name in filter(options.get, _RENDERER_ARGUMENTS):
+            raise RequestError(f"{name} cannot be passed to a chat template; leave it out")
+        plain = read_messages(messages)
         try:
-            text = str(_compile(source).render({**self._special_tokens, **given, **variables}))
-        except Exception as error:
-            raise RequestError(
-                f"the chat template failed ({brief(error)}); change the messages or the template"
-            ) from None
-        return _cut_after(text, plain[-1]["content"] or "") if continue_final_message else text
+            return self._fit(source, plain, options)
+        except RequestError:
+            if not isinstance(tools, list | tuple) or (in_full := list(map(spelt_out, tools))) == list(tools):
+                raise
+        return self._fit(source, plain, options | {"tools": in_full})
 
+    def _fit(self, source: str, messages: Messages, options: dict[str, Any]) -> Chat:
+        render = partial(renderer.render, source, options=options)
+        return Chat(source, fit(messages, render, partial(self._dialect, source)), options)
 
-def is_batch(messages: Any) -> bool:
-    """Whether this is a list of conversations, and not one conversation."""
-    return isinstance(messages, list | tuple) and bool(messages) and isinstance(messages[0], list | tuple)
+    def _find_dialect(self, source: str) -> Dialect:
+        options = self._special_tokens | {"add_generation_prompt": True}
+        renders = (partial(renderer.render, source, options=options | {"tools": one}) for one in (None, [SAMPLE_TOOL]))
+        return find_dialect(source, *renders)
+
+    def _named(self, name: str) -> str | None:
+        if self._has_files and name not in self._sources and name.isidentifier() and len(name) < 100:
+            path = self._files.find(f"additional_chat_templates/{name}.jinja")
+            self._sources[name] = path and read_text(path)
+        source = self._sources.get(name)
+        return source if isinstance(source, str) else None
 
 
 def read_template(setting: str) -> str:
@@ -88,69 +126,7 @@ def read_template(setting: str) -> str:
         raise SettingsError(f"chat_template {setting} is neither a file nor a Jinja template; check the path")
     source = read_text(Path(setting)) if is_file else setting
     try:
-        _compile(source)
+        renderer.variables_of(source)
     except Exception as error:
         raise SettingsError(f"chat_template is not valid Jinja ({brief(error)}); correct it") from None
     return source
-
-
-def _plain(message: Message, index: int) -> dict[str, Any]:
-    """The message with its text parts joined."""
-    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
-        raise RequestError(f"message {index} has no role; write it as {{'role': ..., 'content': ...}}")
-    content = message.get("content")
-    if isinstance(content, list):
-        texts = [part.get("text") if isinstance(part, Mapping) else part for part in content]
-        if all(isinstance(text, str) for text in texts):
-            content = "\n".join(map(str, texts))
-    if not isinstance(content, str) and not (content is None and message.get("tool_calls")):
-        raise RequestError(f"message {index} holds something other than text; give a string or text parts")
-    if isinstance(calls := message.get("tool_calls"), list) and calls:
-        return {**message, "content": content or "", "tool_calls": [_plain_call(call) for call in calls]}
-    return {**message, "content": content}
-
-
-def _plain_call(call: Any) -> Any:
-    """OpenAI's clients send a call's arguments as JSON text, and templates expect an object."""
-    with suppress(KeyError, TypeError, ValueError, RecursionError):
-        return {
-            **call,
-            "function": {**call["function"], "arguments": json.loads(call["function"]["arguments"] or "{}")},
-        }
-    return call
-
-
-def _cut_after(text: str, content: str) -> str:
-    start = text.rfind(content.strip()) if content.strip() else -1
-    if start < 0:
-        raise RequestError("the chat template does not show the last message, so it cannot be continued; give it text")
-    kept = content.lstrip() if text.startswith(content.lstrip(), start) else content.strip()
-    return text[: start + len(kept)]
-
-
-@lru_cache(maxsize=16)
-def _compile(source: str) -> Any:
-    from jinja2.ext import Extension, loopcontrols
-    from jinja2.sandbox import ImmutableSandboxedEnvironment
-
-    class GenerationBlock(Extension):
-        """`{% generation %}` marks text for training, and means nothing here."""
-
-        tags = {"generation"}  # noqa: RUF012
-
-        def parse(self, parser: Any) -> Any:
-            next(parser.stream)
-            return parser.parse_statements(("name:endgeneration",), drop_needle=True)
-
-    environment = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, GenerationBlock]
-    )
-    # Jinja's own filter escapes for HTML, and sorts keys.
-    environment.filters["tojson"] = lambda value, **options: json.dumps(value, **{"ensure_ascii": False, **options})
-    return environment.from_string(
-        source, globals={"raise_exception": _refuse, "strftime_now": lambda form: datetime.now().strftime(form)}
-    )
-
-
-def _refuse(message: str) -> NoReturn:
-    raise ValueError(message)

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from fuseplane.text.tokenizer import Tokenizer
 
 _Utf8Decoder = codecs.getincrementaldecoder("utf-8")
+_CONTINUATIONS = range(0x80, 0xC0)
 
 
 class TextStream:
@@ -30,6 +31,10 @@ class TextStream:
         self._has_begun = keep_space or any(token not in self._skipped for token in prompt_ids)
         self._decoder = _Utf8Decoder(errors="replace")
         self._held = ""
+        # A prompt of token ids may end inside a character, which has at most three bytes before its last.
+        self._decoder.decode(b"".join(tokenizer.token_bytes(token) for token in prompt_ids[-3:]))
+        self._unfinished = self._decoder.getstate()[0]
+        self._decoder.reset()
 
     @property
     def text(self) -> str:
@@ -41,7 +46,10 @@ class TextStream:
             return None
         spell = self._tokenizer.token_bytes if self._has_begun else self._tokenizer.opening_bytes
         self._has_begun = True
-        text = self._held + self._decoder.decode(spell(token_id))
+        data = spell(token_id)
+        if self._unfinished and data:
+            data, self._unfinished = (self._unfinished + data if data[0] in _CONTINUATIONS else data), b""
+        text = self._held + self._decoder.decode(data)
         # A stop string that lies wholly in the held text was completed while nothing could stop the output.
         starts = {stop: text.find(stop, max(0, len(self._held) - len(stop) + 1)) for stop in self._stops}
         found = [(start + len(stop), start, stop) for stop, start in starts.items() if start >= 0]

@@ -1,15 +1,18 @@
-"""A model's tokenizer. `tokenizer.json` is used as it is; only a model without one needs transformers."""
+"""A model's tokenizer, which gives the token ids that transformers does."""
 
 import re
+import secrets
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from functools import cached_property
-from pathlib import Path
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from functools import cached_property, lru_cache
 from typing import Any
 
-from fuseplane.errors import CheckpointError, RequestError, brief
+from fuseplane.errors import RequestError
 from fuseplane.loading.files import ModelFiles
+from fuseplane.text import tokenizer_files
 from fuseplane.text.chat import ChatPrompt, ChatTemplate, is_batch
+from fuseplane.text.control_tokens import ControlTokens, Disguise, is_markup_of
 
 # Byte-level vocabularies spell a printable byte as itself, and the others, in order, as the characters from U+0100.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
@@ -17,20 +20,35 @@ _BYTES = {chr(byte): byte for byte in _PRINTABLE}
 _BYTES |= {chr(0x100 + rank): byte for rank, byte in enumerate(sorted(set(range(256)).difference(_PRINTABLE)))}
 _BYTE_PIECE = re.compile("<0x([0-9A-F]{2})>")
 _LONG_TEXT = 4096
-_TOKEN_FIELDS = ("content", "single_word", "lstrip", "rstrip", "normalized", "special")
+_CHUNK = 1 << 16  # characters that are counted at a time
+_CHARACTERS_PER_TOKEN = 8  # about twice as many as in prose
+_CUT_TOKENS = 128  # more than cutting a text in two can add, apart from the bytes of an added token
 
 
 class Tokenizer(ABC):
-    def __init__(self, files: ModelFiles, config: dict[str, Any], template: str | None) -> None:
+    def __init__(
+        self,
+        files: ModelFiles,
+        config: dict[str, Any],
+        template: str | None,
+        special_tokens: dict[str, str],
+        added: Mapping[int, Any],
+    ) -> None:
+        """`added` has the tokenizers library's `AddedToken`s, by id."""
         self._files = files
         self._template = template
         self._config = config
+        self._added = added
         self._bytes: dict[int, bytes] = {}
-        self.special_ids: frozenset[int] = frozenset()
-        self._added_ids: frozenset[int] = frozenset()
+        self._control_tokens = lru_cache(16)(self._find_control_tokens)
+        self.special_tokens = special_tokens  # such as `eos_token`, by name
+        self.special_ids = frozenset(token_id for token_id, token in added.items() if token.special)
 
     @abstractmethod
     def _encode(self, text: str, add_special_tokens: bool) -> list[int]: ...
+
+    @abstractmethod
+    def _token_id(self, piece: str) -> int | None: ...
 
     @abstractmethod
     def decode(self, token_ids: Sequence[int], skip_special_tokens: bool = False) -> str: ...
@@ -40,22 +58,40 @@ class Tokenizer(ABC):
         """The vocabulary's own spelling. None for an id that only pads the model's embedding."""
 
     def encode(self, text: str, add_special_tokens: bool = True, *, limit: int | None = None) -> list[int]:
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise RequestError(
-                f"the prompt has a lone surrogate at character {error.start}, which is not text; remove it"
-            ) from None
+        """A text with far more tokens than `limit`, the context's length, is refused before it is tokenised whole."""
+        self._check(text, limit)
         return self._encode(text, add_special_tokens)
 
     def encode_chat(
-        self, messages: Any, options: dict[str, Any], *, limit: int | None = None, add_special_tokens: bool = False
+        self,
+        messages: Any,
+        options: dict[str, Any],
+        *,
+        limit: int | None = None,
+        add_special_tokens: bool = False,
+        may_hide_tools: bool = False,
     ) -> ChatPrompt:
-        text = self.chat_template.render(messages, **options)
-        shows_tools = not options.get("tools") or text != self.chat_template.render(
-            messages, **options | {"tools": None}
-        )
-        token_ids = self.encode(text, add_special_tokens, limit=limit)
+        """Control tokens that are typed in the input, other than in the assistant's messages, stay text."""
+        chat = self.chat_template.prepare(messages, **options)
+        control = self._control_tokens(chat.source)
+        disguise = Disguise(control, repr(chat))
+        disguised = chat.with_input(disguise.apply)
+        chat = disguised if disguise.has_typed_tokens else chat
+        text = chat.render()
+        self._check(disguise.remove(text), limit)
+        for option in ("documents",) if may_hide_tools else ("documents", "tools"):
+            chat.require_shown(option, text)
+        shows_tools = not may_hide_tools or chat.shows("tools", text)
+        # Text and the template's own control tokens, in turn.
+        pieces = control.pattern.split(disguised.render() if disguise.is_used and chat is not disguised else text)
+        token_ids = None if disguise.has_typed_tokens else self._encode_with_only(text, pieces[1::2], control)
+        if token_ids is None:
+            pieces[::2] = map(disguise.remove, pieces[::2])
+            text, token_ids = "".join(pieces), self._encode_pieces(pieces, control)
+        if add_special_tokens:
+            around = self._encode("a", add_special_tokens=True)
+            start = around.index(self._anchor[0])
+            token_ids = [*around[:start], *token_ids, *around[start + len(self._anchor) :]]
         return ChatPrompt(text, token_ids, not options.get("continue_final_message"), shows_tools)
 
     def token_bytes(self, token_id: int) -> bytes:
@@ -72,21 +108,13 @@ class Tokenizer(ABC):
     def token_text(self, token_id: int) -> str:
         return self.token_bytes(token_id).decode(errors="replace")
 
-    @cached_property
-    def special_tokens(self) -> dict[str, str]:
-        """Such as `eos_token`, by name."""
-        given = (self._files.read_json("special_tokens_map.json") or {}) | self._config
-        contents = {name: token.get("content") if isinstance(token, dict) else token for name, token in given.items()}
-        return {name: text for name, text in contents.items() if name.endswith("_token") and isinstance(text, str)}
-
     @property
     def eos_token(self) -> str | None:
         return self.special_tokens.get("eos_token")
 
     @property
     def eos_token_id(self) -> int | None:
-        ids = self._encode(self.eos_token or "", add_special_tokens=False)
-        return ids[0] if len(ids) == 1 else None
+        return self._token_id(self.eos_token) if self.eos_token else None
 
     @cached_property
     def chat_template(self) -> ChatTemplate:
@@ -96,8 +124,76 @@ class Tokenizer(ABC):
         """As transformers' method of this name: a string or token ids, or a list of them for several conversations."""
         if is_batch(conversation):
             return [self.apply_chat_template(one, tokenize, **options) for one in conversation]
-        text = self.chat_template.render(conversation, **options)
-        return self.encode(text, add_special_tokens=False) if tokenize else text
+        prompt = self.encode_chat(conversation, options)
+        return prompt.token_ids if tokenize else prompt.text
+
+    def _check(self, text: str, limit: int | None) -> None:
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise RequestError(
+                f"the prompt has a lone surrogate at character {error.start}, which is not text; remove it"
+            ) from None
+        if limit is not None and len(text) > max(_CHUNK, _CHARACTERS_PER_TOKEN * limit) and self._exceeds(text, limit):
+            raise RequestError(
+                f"the prompt has more tokens than this model's maximum context length of {limit}; "
+                "shorten it, or raise max_model_len"
+            )
+
+    def _exceeds(self, text: str, limit: int) -> bool:
+        """Counts a chunk at a time, and always too few, because one token may stand for any length of text."""
+        slack = _CUT_TOKENS + max((len(token.content.encode()) for token in self._added.values()), default=0)
+        swallows_spaces = any(token.lstrip or token.rstrip for token in self._added.values())
+        count = start = 0
+        while start < len(text) and count <= limit:
+            space = text.rfind(" ", start + _CHUNK // 2, start + _CHUNK)
+            chunk = text[start : space if space >= 0 else start + _CHUNK]
+            found = len(self._encode(chunk.strip() if swallows_spaces else chunk, add_special_tokens=False))
+            # A cut inside a word can shift all its tokens, as when digits are taken in threes.
+            count += max(found - slack, 0) // (4 if start and chunk[0] != " " else 1)
+            start += len(chunk)
+        return count > limit
+
+    def _encode_with_only(self, text: str, own: list[str], control: ControlTokens) -> list[int] | None:
+        """The usual ids, unless the template or the normaliser has made other control tokens than these."""
+        if control.pattern.findall(text) != own:
+            return None
+        token_ids = self._encode(text, add_special_tokens=False)
+        unexpected = Counter(token_ids) - Counter(control.ids[token] for token in own)
+        return token_ids if self._never_typed(control).isdisjoint(unexpected) else None
+
+    def _encode_pieces(self, pieces: list[str], control: ControlTokens) -> list[int]:
+        """The pieces are text, which gives no control token, and control tokens, in turn."""
+        token_ids, banned = [], self._never_typed(control)
+        for place, piece in enumerate(pieces):
+            if place % 2:
+                token_ids.append(control.ids[piece])
+                continue
+            for token in self._encode(piece, add_special_tokens=False):
+                token_ids += self._characters(token) if token in banned else [token]
+        return token_ids
+
+    def _characters(self, token_id: int) -> list[int]:
+        """An added token as text, a character at a time."""
+        token_ids = []
+        for character in self._added[token_id].content:
+            own = self._token_id(character) if character.isascii() else None
+            token_ids += self._encode(character, add_special_tokens=False) if own is None else [own]
+        return token_ids
+
+    def _never_typed(self, control: ControlTokens) -> set[int]:
+        """The unknown token also stands for any character that the vocabulary lacks."""
+        return set(control.ids.values()) - {control.ids.get(self.special_tokens.get("unk_token", ""))}
+
+    def _find_control_tokens(self, source: str) -> ControlTokens:
+        special = self.special_ids | {self._token_id(token) for token in self.special_tokens.values()}
+        return ControlTokens(
+            {
+                token.content: token_id
+                for token_id, token in self._added.items()
+                if token.content.strip() and (token_id in special or is_markup_of(source, token.content))
+            }
+        )
 
     @cached_property
     def _anchor(self) -> list[int]:
@@ -112,45 +208,28 @@ class Tokenizer(ABC):
         if (piece := self.piece(token_id)) is None:
             return b""
         if self._is_byte_level:
-            is_plain = token_id in self._added_ids or not _BYTES.keys() >= set(piece)
+            is_plain = token_id in self._added or not _BYTES.keys() >= set(piece)
             return piece.encode() if is_plain else bytes(_BYTES[character] for character in piece)
         if byte := _BYTE_PIECE.fullmatch(piece):
             return bytes.fromhex(byte[1])
         return self.decode([*self._anchor, token_id])[len(self.decode(self._anchor)) :].encode()
 
 
-class JsonTokenizer(Tokenizer):
-    def __init__(self, path: Path, files: ModelFiles, config: dict[str, Any], template: str | None) -> None:
-        import tokenizers
+class NativeTokenizer(Tokenizer):
+    """One that the tokenizers library runs alone."""
 
-        super().__init__(files, config, template)
-        try:
-            self._inner = tokenizers.Tokenizer.from_file(str(path))
-        except Exception as error:  # the library raises nothing narrower
-            raise CheckpointError(f"{path} is damaged ({brief(error)}); download it again") from None
-        self._inner.no_truncation()
-        self._inner.no_padding()
-        try:
-            self._inner.add_tokens([tokenizers.AddedToken(**fields) for fields in self._added_only_in_config()])
-        except (AttributeError, KeyError, TypeError, ValueError):
-            raise CheckpointError(
-                f"added_tokens_decoder in {files.name}'s tokenizer_config.json is malformed; repair or remove it"
-            ) from None
-        added = self._inner.get_added_tokens_decoder()
-        self._added_ids = frozenset(added)
-        self.special_ids = frozenset(token_id for token_id, token in added.items() if token.special)
-
-    def _added_only_in_config(self) -> list[dict[str, Any]]:
-        """Some fine-tunes list their new tokens there alone. transformers appends them, in the order of their ids."""
-        known = {token.content for token in self._inner.get_added_tokens_decoder().values()}
-        listed = self._config.get("added_tokens_decoder") or {}
-        missing = [listed[key] for key in sorted(listed, key=int) if listed[key]["content"] not in known]
-        return [{name: token[name] for name in _TOKEN_FIELDS if name in token} for token in missing]
+    def __init__(self, inner: Any, *common: Any) -> None:
+        super().__init__(*common, inner.get_added_tokens_decoder())
+        self._inner = inner
+        self._secret = secrets.token_hex(16)
+        self._renamed = lru_cache(16)(self._rename)
 
     def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
-        if len(text) > _LONG_TEXT:  # only the batch form lets other threads run meanwhile
-            return list(self._inner.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids)
-        return list(self._inner.encode(text, add_special_tokens=add_special_tokens).ids)
+        return _run(self._inner, text, add_special_tokens)
+
+    def _token_id(self, piece: str) -> int | None:
+        token_id: int | None = self._inner.token_to_id(piece)
+        return token_id
 
     def decode(self, token_ids: Sequence[int], skip_special_tokens: bool = False) -> str:
         return str(self._inner.decode(list(token_ids), skip_special_tokens=skip_special_tokens))
@@ -159,50 +238,76 @@ class JsonTokenizer(Tokenizer):
         piece: str | None = self._inner.id_to_token(token_id)
         return piece
 
+    def _encode_pieces(self, pieces: list[str], control: ControlTokens) -> list[int]:
+        """In one pass, so that spaces at the start of a text and beside a token are treated as usual."""
+        renamed, true_ids = self._renamed(control)
+        text = "".join(self._alias(piece) if place % 2 else piece for place, piece in enumerate(pieces))
+        token_ids, banned = [], self._never_typed(control)
+        for token in _run(renamed, text, add_special_tokens=False):
+            if token in true_ids:
+                token_ids.append(true_ids[token])
+            else:  # the vocabulary proper may hold a control token too
+                token_ids += self._characters(token) if token in banned else [token]
+        return token_ids
+
+    def _rename(self, control: ControlTokens) -> tuple[Any, dict[int, int]]:
+        """A tokenizer with the same vocabulary, whose control tokens have secret names, and its added tokens' ids."""
+        from tokenizers import AddedToken, Tokenizer
+
+        renamed = Tokenizer(self._inner.model)
+        renamed.normalizer, renamed.pre_tokenizer = self._inner.normalizer, self._inner.pre_tokenizer
+        tokens = {
+            token_id: AddedToken(self._alias(token.content), lstrip=token.lstrip, rstrip=token.rstrip, normalized=False)
+            if token.content in control.ids
+            else token
+            for token_id, token in self._added.items()
+        }
+        # New tokens are numbered from the vocabulary's size, which is below its last id if it has gaps.
+        vocabulary = renamed.get_vocab()
+        renamed.add_tokens([self._alias(f" {gap}") for gap in range(len(vocabulary), max(vocabulary.values()) + 1)])
+        renamed.add_tokens(list(tokens.values()))
+        return renamed, {renamed.token_to_id(token.content): token_id for token_id, token in tokens.items()}
+
+    def _alias(self, token: str) -> str:
+        return f"{self._secret}{token}{self._secret}"
+
 
 class TransformersTokenizer(Tokenizer):
-    def __init__(self, files: ModelFiles, config: dict[str, Any], template: str | None, trust: bool) -> None:
-        from transformers import AutoTokenizer
-        from transformers.utils import is_protobuf_available, is_sentencepiece_available
+    """One whose class does some of the work in Python."""
 
-        super().__init__(files, config, template)
-        try:
-            self._inner = AutoTokenizer.from_pretrained(files.name, trust_remote_code=trust, **files.hub_arguments)
-        except Exception as error:
-            # transformers takes a SentencePiece model that it cannot read for another format, and blames that.
-            if files.find("tokenizer.model") and not (is_sentencepiece_available() and is_protobuf_available()):
-                raise CheckpointError(
-                    f"{files.name} has only a SentencePiece tokenizer; run `pip install sentencepiece protobuf`"
-                ) from None
-            raise CheckpointError(
-                f"{files.name}'s tokenizer does not load ({brief(error)}); name another with the tokenizer setting"
-            ) from None
-        self._added_ids = frozenset(self._inner.added_tokens_decoder)
-        self.special_ids = frozenset(self._inner.all_special_ids)
-        # The tokenizer's class knows those that its files leave out.
-        self.special_tokens = self._inner.special_tokens_map | self.special_tokens
+    def __init__(self, inner: Any, *common: Any) -> None:
+        super().__init__(*common, inner.added_tokens_decoder)
+        self._inner = inner
+        self._backend = NativeTokenizer(inner.backend_tokenizer, *common) if inner.is_fast else None
+        self.special_ids |= frozenset(inner.all_special_ids)
 
     def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
-        return list(self._inner.encode(text, add_special_tokens=add_special_tokens))
+        return list(self._inner.encode(text, add_special_tokens=add_special_tokens, verbose=False))
+
+    def _token_id(self, piece: str) -> int | None:
+        token_id: int | None = self._inner.convert_tokens_to_ids(piece)
+        return token_id if token_id is not None and self.piece(token_id) == piece else None
 
     def decode(self, token_ids: Sequence[int], skip_special_tokens: bool = False) -> str:
         return str(self._inner.decode(list(token_ids), skip_special_tokens=skip_special_tokens))
 
     def piece(self, token_id: int) -> str | None:
-        return self._inner.convert_ids_to_tokens(token_id) if token_id < len(self._inner) else None
+        exists = token_id in self._added or token_id < len(self._inner)
+        return self._inner.convert_ids_to_tokens(token_id) if exists else None
+
+    def _encode_pieces(self, pieces: list[str], control: ControlTokens) -> list[int]:
+        if self._backend:
+            return self._backend._encode_pieces(pieces, control)
+        return super()._encode_pieces(pieces, control)
 
 
 def load_tokenizer(files: ModelFiles, template: str | None = None, trust_remote_code: bool = False) -> Tokenizer:
     config = files.read_json("tokenizer_config.json") or {}
-    has_own_code = bool(config.get("auto_map"))
-    if not (has_own_code and trust_remote_code) and (path := files.find("tokenizer.json")):
-        return JsonTokenizer(path, files, config, template)
-    if has_own_code and not trust_remote_code:
-        raise CheckpointError(
-            f"{files.name}'s tokenizer is code that comes with the checkpoint; read it, then set trust_remote_code"
-        )
-    if not has_own_code and not any(files.find(name) for name in ("tokenizer.model", "vocab.json", "vocab.txt")):
-        raise CheckpointError(
-            f"{files.name} has no tokenizer; name one with the tokenizer setting, or set skip_tokenizer_init"
-        )
-    return TransformersTokenizer(files, config, template, trust_remote_code)
+    inner, is_native, special_tokens = tokenizer_files.load(files, config, trust_remote_code)
+    return (NativeTokenizer if is_native else TransformersTokenizer)(inner, files, config, template, special_tokens)
+
+
+def _run(native: Any, text: str, add_special_tokens: bool) -> list[int]:
+    if len(text) > _LONG_TEXT:  # only the batch form lets other threads run meanwhile
+        return list(native.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids)
+    return list(native.encode(text, add_special_tokens=add_special_tokens).ids)
