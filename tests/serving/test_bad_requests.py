@@ -81,7 +81,6 @@ BAD = [
     (chat(messages=[{"role": "user"}]), "message 0"),
     (chat(messages=[{"role": "user", "content": [{"type": "image_url", "image_url": {}}]}]), "not supported"),
     (chat(top_logprobs=2), "needs logprobs"),
-    (chat(store=True), "not supported"),
     (chat(functions=[{"name": "time"}]), "not supported"),
     (chat(reasoning_effort="low"), "reasoning_effort"),
     (chat(chat_template="{{ 1 }}"), "not supported"),

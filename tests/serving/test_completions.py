@@ -7,7 +7,7 @@ import fuseplane
 from fuseplane import SamplingParams
 from support.processes import LOOPBACK, listening
 from support.requests import greedy, tokens
-from support.serving import COMPLETIONS
+from support.serving import CHAT, COMPLETIONS
 from support.tokenizer import TOKEN_IDS, byte_ids
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # as the openai package calls /v1/completions
@@ -155,3 +155,22 @@ def test_counters_equal_the_summed_usage(server, client):
         assert gained[f"{name}_seconds_sum"] > 0
     assert gained["inter_token_latency_seconds_count"] >= 4
     assert 'vllm:num_preemptions_total{engine="0",model_name="tiny"} 0.0' in server.ask("/metrics").body
+
+
+def test_an_echo_that_ends_inside_a_character_gives_the_character(server):
+    *start, last = byte_ids("€".encode())
+    body = {"prompt": [TOKEN_IDS["a"], *start], "echo": True, "max_tokens": 1, "logit_bias": {str(last): 100}}
+    assert server.ask(COMPLETIONS, body).body["choices"][0]["text"] == "a€"
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_chats_bytes_join_to_its_text_and_its_prompts_ids_stand_beside_the_choices(server, stream):
+    messages, forced = [{"role": "user", "content": "hi"}], {str(TOKEN_IDS["▁cat"]): 100}
+    body = {"messages": messages, "max_tokens": 2, "logit_bias": forced, "logprobs": True, "return_token_ids": True}
+    answer = server.ask(CHAT, body | {"stream": stream}).body
+    first, *later = chunks = answer if stream else [answer]
+    choices = [chunk["choices"][0] for chunk in chunks]
+    assert b"".join(bytes(one["bytes"]) for choice in choices for one in choice["logprobs"]["content"]) == b"cat cat"
+    assert "".join(choice["delta" if stream else "message"]["content"] for choice in choices) == "cat cat"
+    assert first["prompt_token_ids"] == server.ask("/tokenize", {"messages": messages}).body["tokens"]
+    assert not any("prompt_token_ids" in one for one in (*later, *choices))

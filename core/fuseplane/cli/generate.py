@@ -50,8 +50,10 @@ def run(args: argparse.Namespace) -> None:
             prompts = [intake.chat_prompt(messages, add_generation_prompt=True) for messages in conversations]
         needs_json = params.logprobs is not None or params.prompt_logprobs is not None or not params.detokenize
         if options.output_json or needs_json:
-            for output in llm.generate(prompts, params, use_tqdm=False):
+            outputs = llm.generate(prompts, params, use_tqdm=False)
+            for output in outputs:
                 print(json.dumps(asdict(output), ensure_ascii=False))
+            raise_failures(outputs)
         elif len(prompts) == params.n == 1:
             print_as_generated(llm.engine, intake.make_request(prompts[0], params))
         else:

@@ -26,7 +26,7 @@ def print_as_generated(engine: Engine, request: Request) -> None:
 
 
 def raise_failures(outputs: list[RequestOutput]) -> None:
-    """A grammar can fail partway, and cut its text off."""
+    """An output can fail partway, as when its logits are NaN or it breaks its schema."""
     for completion in (one for output in outputs for one in output.outputs):
         if completion.finish_reason == "error":
             raise RequestError(str(completion.stop_reason))

@@ -10,7 +10,7 @@ from typing import Any, ClassVar, TypeAlias
 from fuseplane.engine.request import Request
 from fuseplane.outputs import CompletionOutput, RequestOutput
 from fuseplane.serving.protocol import GenerationRequest, StreamOptions
-from fuseplane.serving.scores import TextScores, chat_logprobs, prompt_logprobs
+from fuseplane.serving.scores import ChatScores, TextScores, prompt_logprobs
 from fuseplane.serving.tools import ToolUse
 from fuseplane.text.tokenizer import Tokenizer
 
@@ -96,6 +96,7 @@ class TextReply(Reply):
         self, body: GenerationRequest, requests: Sequence[Request], model: str, tokenizer: Tokenizer | None, echo: bool
     ) -> None:
         super().__init__(body, requests, model)
+        self._tokenizer = tokenizer
         self._echoes = {request: _prompt_text(request, tokenizer) for request in requests} if echo else {}
         self._shows_prompt_logprobs = body.prompt_logprobs is not None
         skips_special = self._params.skip_special_tokens
@@ -103,6 +104,10 @@ class TextReply(Reply):
 
     def _write(self, index: int, request: Request, part: CompletionOutput, is_first: bool) -> list[Json]:
         echo = self._echoes.get(request) if is_first else None
+        if echo and request.prompt is None and self._tokenizer and part.token_ids:
+            first_byte = self._tokenizer.token_bytes(part.token_ids[0])[:1]
+            if b"\x80" <= first_byte < b"\xc0":  # the prompt ends inside a character, which the output holds whole
+                echo = echo.rstrip("\ufffd")
         choice = {
             "index": index,
             "text": (echo or "") + part.text,
@@ -129,8 +134,11 @@ class ChatReply(Reply):
         self, body: GenerationRequest, request: Request, model: str, tokenizer: Tokenizer, tools: ToolUse
     ) -> None:
         super().__init__(body, [request], model)
-        self._tokenizer = tokenizer
-        self._parsers = [tools.parser() for _ in range(request.params.n)]
+        params, drops_space = request.params, request.starts_reply and request.grammar is None
+        self._parsers = [tools.parser() for _ in range(params.n)]
+        self._scores: dict[int, ChatScores] = defaultdict(
+            lambda: ChatScores(tokenizer, params.logprobs or 0, params.skip_special_tokens, drops_space)
+        )
 
     def _about_prompt(self) -> Json:
         """vLLM gives what concerns a chat's one prompt beside the choices."""
@@ -140,7 +148,7 @@ class ChatReply(Reply):
         return fields
 
     def _write(self, index: int, request: Request, part: CompletionOutput, is_first: bool) -> list[Json]:
-        parser, params = self._parsers[index], self._params
+        parser = self._parsers[index]
         deltas = parser.feed(part.text, part.finish_reason) or [{}]
         if not self.is_streamed:
             bodies = [{"message": {"role": "assistant", "refusal": None, **parser.message()}}]
@@ -150,9 +158,7 @@ class ChatReply(Reply):
             bodies = [{"delta": delta} for delta in deltas]
         choices: list[Json] = [{"index": index, **one, "logprobs": None, "finish_reason": None} for one in bodies]
         if part.logprobs is not None:
-            choices[-1]["logprobs"] = chat_logprobs(
-                part.token_ids, part.logprobs, params.logprobs or 0, self._tokenizer, params.skip_special_tokens
-            )
+            choices[-1]["logprobs"] = self._scores[index].of(part.token_ids, part.logprobs)
         if part.finish_reason:
             choices[-1]["finish_reason"] = parser.finish_reason
         return choices

@@ -19,20 +19,28 @@ def _likeliest_first(scores: Logprobs) -> list[tuple[int, Logprob]]:
     return sorted(scores.items(), key=lambda entry: entry[1].rank)
 
 
-def chat_logprobs(
-    token_ids: Sequence[int], scores: Sequence[Logprobs], count: int, tokenizer: Tokenizer, skips_special: bool
-) -> dict[str, Any]:
-    """A token that the text leaves out has no bytes, so that all the bytes join to the text."""
+class ChatScores:
+    """One choice's logprobs for a chat. All their bytes join to the text, so a token that it leaves out has none."""
 
-    def entry(token: int, score: Logprob) -> dict[str, Any]:
-        data = b"" if skips_special and token in tokenizer.special_ids else tokenizer.token_bytes(token)
-        return {"token": tokenizer.token_text(token), "logprob": _number(score), "bytes": list(data)}
+    def __init__(self, tokenizer: Tokenizer, count: int, skips_special: bool, drops_space: bool) -> None:
+        self._tokenizer = tokenizer
+        self._count = count
+        self._skipped = tokenizer.special_ids if skips_special else frozenset()
+        self._spell = tokenizer.opening_bytes if drops_space else tokenizer.token_bytes
 
-    content = [
-        entry(token, own[token]) | {"top_logprobs": [entry(*other) for other in _likeliest_first(own)[:count]]}
-        for token, own in zip(token_ids, scores, strict=True)
-    ]
-    return {"content": content, "refusal": None}
+    def of(self, token_ids: Sequence[int], scores: Sequence[Logprobs]) -> dict[str, Any]:
+        """For the choice's next tokens."""
+        content = []
+        for token, own in zip(token_ids, scores, strict=True):
+            others = [self._entry(*other) for other in _likeliest_first(own)[: self._count]]
+            content.append(self._entry(token, own[token]) | {"top_logprobs": others})
+            if token not in self._skipped:
+                self._spell = self._tokenizer.token_bytes
+        return {"content": content, "refusal": None}
+
+    def _entry(self, token: int, score: Logprob) -> dict[str, Any]:
+        data = b"" if token in self._skipped else self._spell(token)
+        return {"token": self._tokenizer.token_text(token), "logprob": _number(score), "bytes": list(data)}
 
 
 def prompt_logprobs(scores: Iterable[Logprobs | None]) -> list[dict[str, Any] | None]:
