@@ -75,6 +75,15 @@ def test_a_tokenizers_class_has_the_last_word(tiny_llama, tmp_path, config):
         assert ours.apply_chat_template(chat) == theirs.apply_chat_template(chat, return_dict=False)
 
 
+@pytest.mark.parametrize("model_type", ["qwen2", "qwen3", "phi3", "gemma2", "gpt2", "mistral", "unknown"])
+@pytest.mark.parametrize("kind", ["LlamaTokenizer", None])
+def test_the_models_type_may_choose_the_class(tiny_llama, tmp_path, model_type, kind):
+    folder = copy_model(tiny_llama, tmp_path / "model", tokenizer_config={"tokenizer_class": kind})
+    (folder / "config.json").write_text(f'{{"model_type": "{model_type}"}}')
+    ours, theirs = both(folder)
+    assert [ours.encode(text) for text in TEXTS] == [theirs.encode(text) for text in TEXTS]
+
+
 def test_the_cache_follows_the_files_and_may_be_damaged_or_read_only(tiny_llama, tmp_path, monkeypatch):
     monkeypatch.setenv("FUSEPLANE_CACHE_DIR", str(tmp_path / "cache"))
     folder = copy_model(tiny_llama, tmp_path / "model")

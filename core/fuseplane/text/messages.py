@@ -32,7 +32,8 @@ class Dialect:
 
     def write(self, messages: Messages) -> Messages:
         """Takes the result of `read_messages`."""
-        written, names = [], {}
+        written = []
+        names: dict[str, Any] = {}  # of the tools, by call id
         for given in messages:
             message = dict(given)
             if message["role"] == "developer":
@@ -143,7 +144,7 @@ def parsed_arguments(text: str) -> Any:
 
 def join_system_messages(messages: Messages) -> Messages:
     """Those that follow each other become one."""
-    joined = []
+    joined: Messages = []
     for is_system, group in groupby(messages, key=lambda message: message["role"] in ("system", "developer")):
         run = list(group)
         joined += [run[0] | {"content": "\n\n".join(map(text_of, run))}] if is_system and len(run) > 1 else run

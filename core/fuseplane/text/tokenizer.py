@@ -28,11 +28,11 @@ _CUT_TOKENS = 128  # more than cutting a text in two can add, apart from the byt
 class Tokenizer(ABC):
     def __init__(
         self,
+        added: Mapping[int, Any],
         files: ModelFiles,
         config: dict[str, Any],
         template: str | None,
         special_tokens: dict[str, str],
-        added: Mapping[int, Any],
     ) -> None:
         """`added` has the tokenizers library's `AddedToken`s, by id."""
         self._files = files
@@ -219,7 +219,7 @@ class NativeTokenizer(Tokenizer):
     """One that the tokenizers library runs alone."""
 
     def __init__(self, inner: Any, *common: Any) -> None:
-        super().__init__(*common, inner.get_added_tokens_decoder())
+        super().__init__(inner.get_added_tokens_decoder(), *common)
         self._inner = inner
         self._secret = secrets.token_hex(16)
         self._renamed = lru_cache(16)(self._rename)
@@ -250,7 +250,7 @@ class NativeTokenizer(Tokenizer):
                 token_ids += self._characters(token) if token in banned else [token]
         return token_ids
 
-    def _rename(self, control: ControlTokens) -> tuple[Any, dict[int, int]]:
+    def _rename(self, control: ControlTokens) -> tuple[Any, dict[Any, int]]:
         """A tokenizer with the same vocabulary, whose control tokens have secret names, and its added tokens' ids."""
         from tokenizers import AddedToken, Tokenizer
 
@@ -276,7 +276,7 @@ class TransformersTokenizer(Tokenizer):
     """One whose class does some of the work in Python."""
 
     def __init__(self, inner: Any, *common: Any) -> None:
-        super().__init__(*common, inner.added_tokens_decoder)
+        super().__init__(inner.added_tokens_decoder, *common)
         self._inner = inner
         self._backend = NativeTokenizer(inner.backend_tokenizer, *common) if inner.is_fast else None
         self.special_ids |= frozenset(inner.all_special_ids)

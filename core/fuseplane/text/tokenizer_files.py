@@ -57,7 +57,7 @@ def _from_json(path: Path, files: ModelFiles, config: dict[str, Any]) -> Loaded 
         special_tokens, _, definition = kept.read_bytes().partition(b"\n")
         return Loaded(tokenizers.Tokenizer.from_buffer(definition), True, json.loads(special_tokens))
     try:
-        loaded = _unwrapped(_from_copies(contents, name))
+        loaded = _unwrapped(_from_copies(contents, name, names_class=bool(config.get("tokenizer_class"))))
     except Exception:
         try:
             tokenizers.Tokenizer.from_buffer(contents[path.name])
@@ -82,17 +82,18 @@ def _inputs(path: Path, files: ModelFiles, config: dict[str, Any]) -> dict[str, 
     return contents | {path.name: path.read_bytes().removeprefix(codecs.BOM_UTF8)}
 
 
-def _from_copies(contents: dict[str, bytes], name: str) -> Any:
+def _from_copies(contents: dict[str, bytes], name: str, names_class: bool) -> Any:
     """transformers then reads nothing that the cache's key leaves out, and asks the hub nothing."""
-    from transformers import AutoConfig, AutoTokenizer
+    from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig
 
     with TemporaryDirectory() as folder:
         for filename, content in contents.items():
             Path(folder, filename).write_bytes(content)
-        config = None
+        config = PreTrainedConfig(**json.loads(contents.get("config.json", "{}")))
+        # The model's own config class takes seconds to import, and matters only if no tokenizer class is named.
         with suppress(ValueError, OSError):  # as in AutoTokenizer, for a model type that transformers lacks
-            config = AutoConfig.from_pretrained(folder)
-            config.name_or_path = name
+            config = config if names_class else AutoConfig.from_pretrained(folder)
+        config.name_or_path = name
         return AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=False)
 
 
