@@ -16,7 +16,7 @@ class EngineArgs(_Fields):  # type: ignore[misc]
 
     def __init__(self, model: str | os.PathLike[str], **settings: Any) -> None:
         EngineSettings(model=model, **without_nones(settings))
-        vars(self).update(model=model, **settings)
+        self.__dict__.update(model=model, **settings)
 
     @staticmethod
     def add_cli_args(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:

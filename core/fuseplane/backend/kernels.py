@@ -7,6 +7,8 @@ from typing import Any
 from fuseplane.backend.platform import Device, Runtime
 from fuseplane.backend.specs import TensorSpec
 
+OP_NAMES: set[str] = set()  # each op adds its name when it is defined
+
 
 @dataclass(frozen=True)
 class Site:

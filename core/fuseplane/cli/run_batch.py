@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from pydantic import Field
 
@@ -56,7 +56,7 @@ def run(args: argparse.Namespace) -> int:
                 from fuseplane.serving.async_llm import AsyncLLM
 
                 # With max_model_len=auto, the cache's size would decide where an answer ends.
-                pinned = {"revision": model.revision, "max_model_len": settings.max_model_len}
+                pinned: dict[str, Any] = {"revision": model.revision, "max_model_len": settings.max_model_len}
                 with model.unchanged(), tokenizer.unchanged():
                     llm = AsyncLLM(**engine | pinned)
                 with llm:

@@ -1,11 +1,11 @@
 """The compile cache on disk. An entry is one file: a digest, then the bytes that it vouches for."""
 
 import logging
-import os
 from contextlib import suppress
 from hashlib import sha256
-from pathlib import Path
 from uuid import uuid4
+
+from fuseplane.config.cache_folder import cache_folder
 
 logger = logging.getLogger("fuseplane")
 _DIGEST_BYTES = sha256().digest_size
@@ -15,9 +15,7 @@ class CompileCache:
     """Engines may share it: an entry appears whole or not at all. No fault of the disk stops a start."""
 
     def __init__(self, folder: str | None) -> None:
-        caches = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
-        chosen = folder or os.environ.get("FUSEPLANE_CACHE_DIR") or f"{caches}/fuseplane"
-        self.folder = Path(os.path.expanduser(chosen))  # noqa: PTH111 - Path's own raises where there is no home
+        self.folder = cache_folder(folder)
         self._has_warned = False
 
     def read(self, key: str) -> bytes | None:

@@ -41,9 +41,9 @@ def read_yaml(path: Path, setting_of: Callable[[str], str], numbers: Collection[
         tree = yaml.compose(text, yaml.SafeLoader)
         if isinstance(tree, yaml.MappingNode):
             _check_repeats(path, tree, "", set(), setting_of)
-            for place, (key, value) in enumerate(tree.value):
+            for index, (key, value) in enumerate(tree.value):
                 if "." not in key.value and _setting_name(key.value, setting_of) not in numbers:
-                    tree.value[place] = key, _as_text(value)
+                    tree.value[index] = key, _as_text(value)
         values = tree and yaml.SafeLoader("").construct_document(tree)
     except SettingsError:
         raise

@@ -6,9 +6,10 @@ import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from functools import cached_property
-from typing import Any, ClassVar, get_args, get_origin, get_type_hints
+from typing import Any, get_args, get_origin, get_type_hints
 
 from fuseplane.backend import Group, KVCache, PackedLinear, Sampling, TensorSpec
+from fuseplane.backend.kernels import OP_NAMES
 
 ShapeRule = Callable[..., TensorSpec | tuple[TensorSpec, ...]]
 
@@ -29,8 +30,6 @@ class Symbol(ABC):
 class Op:
     """Called on tensors, an op runs its reference. Called on symbols, it is recorded with every argument named."""
 
-    names: ClassVar[set[str]] = set()  # of every op that has been defined
-
     def __init__(
         self, reference: Callable[..., Any], shape: ShapeRule, *, fused: bool, view: bool, commutative: bool
     ) -> None:
@@ -42,7 +41,7 @@ class Op:
         self.is_view = view
         self.is_commutative = commutative
         self._signature = inspect.signature(reference)
-        Op.names.add(self.name)
+        OP_NAMES.add(self.name)
 
     @cached_property
     def _hints(self) -> dict[str, Any]:

@@ -10,6 +10,7 @@ from typing import Any, Literal
 from fuseplane.backend import Device, Platform, Settings, Unavailable
 from fuseplane.errors import CheckpointError, FuseplaneError, PlatformError, SettingsError, suggest
 from fuseplane.plugins.fingerprint import fingerprints, packages_of
+from fuseplane.plugins.kernels import checked
 from fuseplane.plugins.plugin import DECLARATIONS, FAULTS, Plugin, PluginError, cause_of
 
 logger = logging.getLogger("fuseplane")
@@ -49,8 +50,6 @@ class Plugins:
             with self._guard(plugin, device):
                 own = plugin.listed(hook, DECLARATIONS[hook], device=device)
             if hook == "fuseplane_kernels" and not _is_ours(plugin.entry):
-                from fuseplane.plugins.kernels import checked  # which imports torch
-
                 own = [checked(kernel, plugin) for kernel in own]
             found += own
         return found

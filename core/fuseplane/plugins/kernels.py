@@ -6,8 +6,8 @@ from dataclasses import replace
 from typing import Any
 
 from fuseplane.backend import Kernel, Runtime, Site
+from fuseplane.backend.kernels import OP_NAMES
 from fuseplane.errors import FuseplaneError, PlatformError, suggest
-from fuseplane.ops import Op
 from fuseplane.plugins.plugin import Plugin, cause_of
 
 
@@ -37,11 +37,11 @@ def checked(kernel: Kernel, plugin: Plugin) -> Kernel:
             remedy = f"repair it, or put {kernel.name} in disabled_kernels"
             raise broken(f"raised {cause_of(error)}", remedy) from error
 
-    if kernel.op not in Op.names:
+    if kernel.op not in OP_NAMES:
         # A plugin's model may define an op only when that model is loaded.
         is_modeller = plugin.implements("fuseplane_architecture")
         if remedy := suggest(
-            str(kernel.op), Op.names, "" if is_modeller else "correct it", 0.9 if is_modeller else 0.6
+            str(kernel.op), OP_NAMES, "" if is_modeller else "correct it", 0.9 if is_modeller else 0.6
         ):
             raise broken(f"is for {kernel.op}, which is no op", remedy)
     return replace(kernel, declines=declines, load=load)

@@ -6,7 +6,6 @@ own code. Importing transformers takes longer than loading a small model, so wha
 
 import codecs
 import json
-import os
 from contextlib import suppress
 from hashlib import sha256
 from importlib.metadata import version
@@ -14,6 +13,7 @@ from pathlib import Path
 from tempfile import NamedTemporaryFile, TemporaryDirectory
 from typing import Any, NamedTuple
 
+from fuseplane.config.cache_folder import cache_folder
 from fuseplane.errors import CheckpointError, brief
 from fuseplane.loading.files import ModelFiles
 
@@ -52,7 +52,7 @@ def _from_json(path: Path, files: ModelFiles, config: dict[str, Any]) -> Loaded 
     name = "" if Path(files.name).is_absolute() else files.name  # transformers knows some checkpoints by name
     digests = {filename: sha256(content).hexdigest() for filename, content in contents.items()}
     key = json.dumps([version("transformers"), tokenizers.__version__, name, digests])
-    kept = _cache_folder() / f"{sha256(key.encode()).hexdigest()[:32]}.jsonl"
+    kept = cache_folder() / "tokenizers" / f"{sha256(key.encode()).hexdigest()[:32]}.jsonl"
     with suppress(Exception):  # it is absent or damaged; the library raises nothing narrower
         special_tokens, _, definition = kept.read_bytes().partition(b"\n")
         return Loaded(tokenizers.Tokenizer.from_buffer(definition), True, json.loads(special_tokens))
@@ -125,12 +125,6 @@ def _unwrapped(made: Any) -> Loaded:
     made.backend_tokenizer.no_truncation()
     made.backend_tokenizer.no_padding()
     return Loaded(made.backend_tokenizer, True, made.special_tokens_map)
-
-
-def _cache_folder() -> Path:
-    caches = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
-    root = os.environ.get("FUSEPLANE_CACHE_DIR") or f"{caches}/fuseplane"
-    return Path(os.path.expanduser(root), "tokenizers")  # noqa: PTH111 - unlike Path's, it allows a user with no home
 
 
 def _keep(path: Path, text: str) -> None:
