@@ -9,6 +9,8 @@ import huggingface_hub
 import pytest
 from huggingface_hub import constants
 
+from fuseplane.compiler.explain.report import explain
+from fuseplane.config import EngineSettings
 from fuseplane.errors import CheckpointError
 from support.mock_hub import NAME, MockHub
 from support.models import copy_model, llama_config, save_model
@@ -153,4 +155,12 @@ def test_a_cold_cache_without_a_network(hub, start, monkeypatch):
 def test_an_impossible_setting_fails_before_the_weights_download(hub, start):
     with pytest.raises(ValueError, match="gpu_memory_utilization"):
         start(gpu_memory_utilization=1e-6)
+    assert ("GET", "model.safetensors") not in hub.requests
+
+
+def test_explain_downloads_no_weights(hub, tiny_llama, tmp_path):
+    """A start would need them, to settle the type and the tie."""
+    hub.publish(copy_model(tiny_llama, tmp_path / "open", config={"dtype": None, "tie_word_embeddings": True}))
+    explain(EngineSettings(model=NAME, download_dir=tmp_path / "cache"))
+    assert ("GET", "config.json") in hub.requests
     assert ("GET", "model.safetensors") not in hub.requests
