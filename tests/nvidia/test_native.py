@@ -1,0 +1,71 @@
+"""The real FlashInfer below its signatures: its Python on mocked native modules, and those modules built with nvcc."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from itertools import product
+from pathlib import Path
+
+import pytest
+
+from fuseplane_gpu.flashinfer.fp8_block_linear import deep_gemm_rows
+from support.mock_driver import has_no_driver
+from support.vendors import vendor_folder
+
+HERE = Path(__file__).parent
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(not (shutil.which("nvcc") and shutil.which("ninja")), reason="needs nvcc and ninja"),
+]
+# Qwen3-8B's weights, and DeepSeek-V3's on one of eight ranks.
+WEIGHTS = [(6144, 4096), (4096, 4096), (24576, 4096), (4096, 12288), (2112, 7168), (3072, 1536), (7168, 256)]
+
+
+def with_headers():
+    return os.environ | {"CPATH": str(vendor_folder(HERE / "headers.txt") / "nvidia" / "cu13" / "include")}
+
+
+def run_native(folder, architecture, *pattern):
+    if not has_no_driver():
+        pytest.skip("this machine has a real CUDA driver")
+    paths = os.pathsep.join(map(str, (vendor_folder(HERE / "flashinfer.txt"), HERE.parent)))
+    environment = with_headers() | {"PYTHONPATH": paths, "FLASHINFER_WORKSPACE_BASE": str(folder), "MAX_JOBS": "1"}
+    environment["FLASHINFER_CUDA_ARCH_LIST"] = f"{architecture[2:-1]}.{architecture[-1]}" + "a" * (
+        architecture != "sm89"
+    )
+    words = [sys.executable, "-P", HERE / "native.py", architecture, *pattern]
+    result = subprocess.run(words, env=environment, capture_output=True, text=True, check=False)
+    assert result.returncode == 0, result.stdout[-3000:] + result.stderr
+    print(report := json.loads(result.stdout.splitlines()[-1]))
+    assert all(len(calls) == 2 for calls in report["calls"].values())  # a plan and a run, or both filters
+    return report
+
+
+@pytest.mark.parametrize(("architecture", "num_modules"), [("sm89", 7), ("sm100", 3)])
+def test_plan_and_run_give_the_references_results(tmp_path, architecture, num_modules):
+    assert len(run_native(tmp_path, architecture)["calls"]) == num_modules
+
+
+def test_they_do_on_sm90_too_and_its_modules_build_and_load(tmp_path):
+    """FA2 and FA3 take five minutes or more each, so they are built only if FUSEPLANE_TEST_BUILD matches them."""
+    pattern = os.environ.get("FUSEPLANE_TEST_BUILD", "sampling|mla.*kv_bf16")
+    report = run_native(tmp_path, "sm90", pattern)
+    assert len(report["calls"]) == 11
+    assert report["built"]
+
+
+def test_the_warm_up_meets_each_of_deepgemms_builds_on_sm90(tmp_path):
+    data, program = vendor_folder(HERE / "flashinfer.txt") / "flashinfer" / "data", tmp_path / "tiles"
+    sources = data / "csrc" / "nv_internal"
+    dispatch = next(sources.rglob("fp8_blockscale_gemm_kernel.cuh")).read_text()
+    assert "m_threshold = 32;" in dispatch  # which `tiles.cu` repeats
+    subprocess.run(
+        ["nvcc", "-std=c++17", f"-I{sources}", HERE / "tiles.cu", "-o", program], env=with_headers(), check=True
+    )
+    # The SMs of an H100, its PCIe form, and an H20.
+    for weight, processors in product(WEIGHTS, (132, 114, 78)):
+        builds = subprocess.check_output([program, *map(str, (16384, *weight, processors))]).splitlines()
+        for max_rows in (20, 40, 1000, 1024, 1030, 8192, 16384):
+            assert {builds[rows - 1] for rows in deep_gemm_rows(max_rows)} == set(builds[:max_rows])
