@@ -71,7 +71,7 @@ def test_each_distinct_piece_compiles_once_and_before_any_request(capture, compi
 def test_what_compiles_nothing(settings, compiled, cache, make_llm):
     assert_logits_close(engine_logits(make_llm(**settings), IDS), engine_logits(make_llm(optimization_level=0), IDS))
     assert not compiled
-    assert not cache.exists()
+    assert not any(cache.glob("*.piece"))
 
 
 @pytest.mark.parametrize(("partition", "together"), [(False, False), (True, True)])
@@ -112,11 +112,11 @@ def test_editing_a_plugin_misses(compiled, make_llm, install_backend, tmp_path):
 @pytest.mark.parametrize("damage", [lambda data: data[:-9], lambda data: b"", lambda data: data[:-1] + b"!"])
 def test_a_damaged_entry_warns_and_is_rebuilt(damage, compiled, cache, make_llm, caplog):
     make_llm(**plain("-silu_and_mul"))
-    (entry,) = cache.iterdir()
+    (entry,) = cache.glob("*.piece")
     entry.write_bytes(damage(entry.read_bytes()))
     for _ in range(2):
         make_llm(**plain("-silu_and_mul"))
-    assert (len(compiled), caplog.text.count("is damaged"), list(cache.iterdir())) == (2, 1, [entry])
+    assert (len(compiled), caplog.text.count("is damaged"), list(cache.glob("*.piece"))) == (2, 1, [entry])
 
 
 def test_a_cache_that_cannot_be_written_warns_once_and_runs(compiled, cache, make_llm, caplog):
@@ -133,7 +133,8 @@ def test_without_a_compiler_a_level_warns_and_the_users_mode_is_an_error(make_ll
             make_llm(**plain(mode="VLLM_COMPILE"))
 
 
-def test_the_default_level_imports_no_compiler(tiny_llama):
+def test_the_default_level_imports_no_compiler(tiny_llama, make_llm):
+    make_llm()  # only a tokenizer's first use needs transformers
     assert start_in_a_process(tiny_llama, {}).communicate()[0] == "[]\n"
 
 
@@ -159,7 +160,7 @@ def test_two_engines_start_at_once_and_the_next_start_needs_no_compiler(tiny_lla
     for process in [start_in_a_process(tiny_llama, settings) for _ in range(2)]:
         _, log = process.communicate()
         assert process.returncode == 0, log
-    assert [path.suffix for path in cache.iterdir()] == [".piece"]
+    assert [path.suffix for path in cache.iterdir() if path.is_file()] == [".piece"]
     monkeypatch.setenv("CXX", "no-such-compiler")
     imported, log = start_in_a_process(tiny_llama, settings).communicate()
     assert (imported, "0 compiled, 1 from the cache" in log) == ("[]\n", True)
