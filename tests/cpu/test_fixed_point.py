@@ -6,20 +6,15 @@ import torch
 from fuseplane import ops
 from fuseplane.backend import LinearTensors, LinearWeight
 from fuseplane.reference.linear import REFERENCE_LINEAR
-from fuseplane_cpu.linear import FIXED_NAME, FIXED_POINT_ISAS, fused_linear
+from fuseplane_cpu.linear import FIXED_NAME, fused_linear
+from support.fixed_point import BF16, needs_fixed_point  # noqa: F401
 from support.logits import engine_logits, mean_kl, random_ids, transformers_logits
 from support.native import Kernels, activations, assert_rounding_apart
 
-BF16 = torch.bfloat16
+pytestmark = pytest.mark.usefixtures("needs_fixed_point")
+
 # Rounding a row of results to bfloat16 moves it by about 1.7e-3 of its length.
 ERROR = 2e-4
-
-
-@pytest.fixture
-def isa(isa):
-    if isa not in FIXED_POINT_ISAS:
-        pytest.skip("this set multiplies bfloat16 in floating point")
-    return isa
 
 
 def packed(kernels, *weights, bias=False, num_experts=0):

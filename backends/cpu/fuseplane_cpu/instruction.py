@@ -3,6 +3,7 @@
 import ctypes
 import struct
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -26,6 +27,14 @@ def norm(norm_weight: torch.Tensor | None = None, eps: float = 0.0, round_first:
 NO_NORM = norm()
 
 
+@dataclass
+class Referring:
+    """A field for a tensor that holds the addresses of others, which it keeps alive."""
+
+    tensor: torch.Tensor
+    targets: list[torch.Tensor]
+
+
 class Instruction:
     """`fields` are the struct's, in order and 8 bytes each. A tensor gives its address, and a tuple a nested struct."""
 
@@ -43,6 +52,8 @@ def _encode(fields: tuple[Any, ...]) -> Iterator[bytes]:
             yield struct.pack("d", field)
         elif isinstance(field, torch.Tensor):
             yield struct.pack("Q", field.data_ptr())
+        elif isinstance(field, Referring):
+            yield struct.pack("Q", field.tensor.data_ptr())
         elif isinstance(field, ctypes.Array):
             yield struct.pack("Q", ctypes.addressof(field))
         else:

@@ -8,12 +8,14 @@ import torch
 from torch import Tensor
 
 from fuseplane.backend import LinearTensors, LinearWeight, WeightScheme
-from fuseplane_cpu.instruction import FORMATS, Instruction, matrix
+from fuseplane_cpu.instruction import FORMATS, Instruction, Referring, matrix
 from fuseplane_cpu.runtime import CpuRuntime
 
 PANEL, RUN = 16, 32  # kPanel and kRun in tile.h
 _ELEMENTS = {"int8": 1, "int4": 2, "fp8": 3, "nvfp4": 4, "mxfp4": 4}  # `Element` in weight.h
 _FIXED_POINT = 5
+_FIXED_PANEL_BYTES, _CORRECTION_BYTES = 24, 3  # `FixedPanel` and `Correction` in weight.h
+_WEIGHTS_PER_CORRECTION = 8  # as in fixed_weight.cpp
 _ROWS_AT_ONCE, _ROWS_PER_SUM = 64 * PANEL, 4 * PANEL
 
 
@@ -63,15 +65,22 @@ class _FixedPoint:
         depth, self._columns_each = round_up(spec.in_features, RUN), columns // experts
         self._balance = runtime.arena.take(4 * experts * depth).view(torch.float32).view(experts, depth)
         units, codes = runtime.arena.take(4 * columns), runtime.arena.take(2 * columns * depth)
+        self._corrections: list[Tensor] = []
+        panels = runtime.arena.take(_FIXED_PANEL_BYTES * columns // PANEL)
         sizes = (spec.in_features, spec.out_features, FORMATS[spec.dtype], _FIXED_POINT)
-        self.fields = (codes, *sizes, self._balance, None, units, 0, 0, 0)
+        self.fields = (codes, *sizes, self._balance, Referring(panels, self._corrections), units, 0, 0, 0)
 
     def add(self, parts: Sequence[LinearTensors], first_column: int) -> None:
         weights = [part.weight.contiguous() for part in parts]
-        lengths, balance = self._input_lengths(weights), self._balance[first_column // self._columns_each]
+        expert, arena = first_column // self._columns_each, self._runtime.arena
+        lengths, balance = self._input_lengths(weights), self._balance[expert]
         exponents = (lengths / lengths[: self._width].median()).log2_().round_()
         torch.exp2(exponents.nan_to_num_(0, 0).clamp_(-32, 32), out=balance)
-        self._runtime.run(*_packing(weights, first_column, self.fields, balance.reciprocal()))
+        room = arena.take(self._columns_each * len(balance) // _WEIGHTS_PER_CORRECTION * _CORRECTION_BYTES)
+        count = torch.zeros(1, dtype=torch.int64)
+        conversion = Instruction("convert_to_fixed", (*self.fields, None), expert, balance.reciprocal(), room, count)
+        self._runtime.run(*_packing(weights, first_column, self.fields), conversion)
+        self._corrections.append(arena.shorten_last(int(count) * _CORRECTION_BYTES))
 
     def _input_lengths(self, weights: Sequence[Tensor]) -> Tensor:
         """Summed in blocks of a fixed size, so that the number of threads changes no bit."""
@@ -86,11 +95,9 @@ class _FixedPoint:
         return sums.cumsum(0)[-1].sqrt_()
 
 
-def _packing(
-    weights: Sequence[Tensor], first_column: int, fields: tuple[Any, ...], inverse_balance: Tensor | None = None
-) -> Iterator[Instruction]:
+def _packing(weights: Sequence[Tensor], first_column: int, fields: tuple[Any, ...]) -> Iterator[Instruction]:
     for weight, start in zip(weights, accumulate(map(len, weights), initial=first_column), strict=False):
-        yield Instruction("pack_linear", matrix(weight), start, len(weight), (*fields, None), inverse_balance)
+        yield Instruction("pack_linear", matrix(weight), start, len(weight), (*fields, None))
 
 
 class _Quantized:
@@ -120,6 +127,8 @@ class _Quantized:
         for start in range(0, len(codes), _ROWS_AT_ONCE):
             _put(self._codes, first_column + start, self._steps(codes[start : start + _ROWS_AT_ONCE]))
         scales = joined([part.scales.float() for part in parts if part.scales is not None])
+        if self._scheme.element == "fp8":  # the kernel reads no code as NaN, so the row's scales carry it
+            scales = scales.masked_fill((codes | 128).amax(1, keepdim=True) == 255, torch.nan)
         _put(self._scales, first_column, torch.exp2(scales - 127) if self._scheme.element == "mxfp4" else scales)
         if self._zeros is not None:
             _put(self._zeros, first_column, joined([part.zeros for part in parts]))

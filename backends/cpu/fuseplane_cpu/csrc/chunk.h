@@ -65,7 +65,7 @@ class Chunk {
     Stored<F>* to = staged_ + index * layout_.full_size();
     if (layout_.fp8) {
       for (long i = 0; i < layout_.page_bytes; i += kLanes)
-        F::write(to + i, from_minifloat<4, 3>((Bits)widen(load<LaneBytes>(page + i)) << 24));
+        F::write(to + i, from_float8(load<LaneBytes>(page + i)));
     } else {
       std::memcpy(to, page, layout_.page_bytes);
     }

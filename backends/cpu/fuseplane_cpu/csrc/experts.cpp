@@ -24,10 +24,11 @@ struct MixArguments {
   int64_t num_experts, top_k, width, format;
 };
 
-// Puts the indices of the `wanted` largest first, in order. Of equals the first wins, and NaN loses.
+// Puts the indices of the `wanted` largest first, in order. Of equals the first wins, and NaN beats any number, so
+// that it reaches the result.
 void choose(const float* values, int32_t* order, long count, long wanted) {
   std::iota(order, order + count, 0);
-  auto key = [&](int32_t i) { return values[i] == values[i] ? values[i] : -INFINITY; };
+  auto key = [&](int32_t i) { return values[i] == values[i] ? values[i] : INFINITY; };
   std::partial_sort(order, order + wanted, order + count, [&](int32_t a, int32_t b) { return key(a) > key(b) || (key(a) == key(b) && a < b); });
 }
 

@@ -20,7 +20,6 @@ INLINE float unit_for(float square) {
   return load<float>(&bits);
 }
 
-// Each lane as the nearest count of units. `inverse` is 1 over the unit.
-INLINE Halves to_fixed(Vec v, float inverse) {
-  return __builtin_convertvector((Bits)multiply_add(v, splat(inverse), splat(0x1.8p23f)), Halves);
-}
+// Each lane as the nearest count of units, plus kRounder. The low 16 bits are that count. `inverse` is 1 over the unit.
+constexpr float kRounder = 0x1.8p23f;
+INLINE Vec count_units(Vec v, Vec inverse) { return multiply_add(v, inverse, splat(kRounder)); }

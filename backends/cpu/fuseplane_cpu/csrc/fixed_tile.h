@@ -1,29 +1,34 @@
 // The matrix product in fixed point. Each group is summed exactly, scaled, and added to a float32 total in order, so an
 // output does not depend on its neighbours.
 //
-// A tile's operand is its codes, interleaved as in tile.h, and then its units, as [group][row].
+// A tile's operand is its codes, interleaved as in tile.h, then its units, as [group][row], and last its FixedRows.
 #pragma once
 
-#include "fixed_point.h"
-#include "weight.h"
+#include "fixed_bound.h"
 
 #if defined(HAS_FIXED_POINT)
 
+struct FixedRow {
+  RowReader<BFloat16> read;
+  float bulk;
+  int32_t least_logs;
+};
+
 INLINE long fixed_row_bytes(long depth) {
-  return depth * sizeof(int16_t) + round_up(ceil_div(depth, kFixedGroup) * sizeof(float), 64);
+  return depth * sizeof(int16_t) + round_up(ceil_div(depth, kFixedGroup) * sizeof(float) + sizeof(FixedRow), 64);
 }
 
-// Writes row `r` of an operand of `rows` rows. `balance` multiplies each input.
-template <class F>
-INLINE void prepare_fixed(const RowReader<F>& read, long width, const float* balance, int rows, int r, char* tile) {
+// Writes the codes and units of row `r` of an operand of `rows` rows. `balance` multiplies each input.
+INLINE FixedRow prepare_fixed(const RowReader<BFloat16>& read, long width, const float* balance, int rows, int r, char* tile) {
   const long depth = round_up(width, kRun);
-  int16_t* codes = reinterpret_cast<int16_t*>(tile) + r * kRun;
-  float* unit = reinterpret_cast<float*>(tile + rows * depth * sizeof *codes) + r;
+  int16_t *const first_code = reinterpret_cast<int16_t*>(tile) + r * kRun, *codes = first_code;
+  float *const first_unit = reinterpret_cast<float*>(tile + rows * depth * sizeof *codes) + r, *unit = first_unit;
+  RowNoise noise(width);
   for (long start = 0; start < depth; start += kFixedGroup, unit += rows) {
     const int count = std::min<long>(kFixedGroup, depth - start);
     alignas(64) float values[kFixedGroup];
-    Vec squares[2] = {};
-    auto read_run = [&](int k, const RowReader<F>& run) __attribute__((always_inline)) {
+    Vec squares[2] = {}, drifts[2] = {};
+    auto read_run = [&](int k, const RowReader<BFloat16>& run) __attribute__((always_inline)) {
       UNROLL for (int i = 0; i < kRun; i += kLanes) {
         const Vec v = run(i) * load<Vec>(balance + start + k + i);
         store(values + k + i, v);
@@ -33,10 +38,23 @@ INLINE void prepare_fixed(const RowReader<F>& read, long width, const float* bal
     int k = 0;
     for (; k < count && start + k + kRun <= width; k += kRun) read_run(k, read.part(start + k, kRun));
     if (k < count) read_run(k, read.part(start + k, width - start - k));
-    const float inverse = 1 / (*unit = unit_for(lane_sum(squares[0] + squares[1])));
-    for (k = 0; k < count; k += kRun, codes += rows * kRun)
-      UNROLL for (int i = 0; i < kRun; i += kLanes) store(codes + i, to_fixed(load<Vec>(values + k + i), inverse));
+    const float square = lane_sum(squares[0] + squares[1]);
+    const Vec inverse = splat(1 / (*unit = unit_for(square)));
+    for (k = 0; k < count; k += kRun, codes += rows * kRun) {
+      UNROLL for (int i = 0; i < kRun; i += 2 * kLanes) {
+        Vec counts[2];
+        UNROLL for (int half = 0; half < 2; half++) {
+          const Vec v = load<Vec>(values + k + i + half * kLanes);
+          counts[half] = count_units(v, inverse);
+          drifts[half] += multiply_add(v, inverse, kRounder - counts[half]);
+        }
+        store(codes + i, low_halves((Bits)counts[0], (Bits)counts[1]));
+      }
+    }
+    noise.add_group(std::min<long>(count, width - start), *unit, square, lane_sum(drifts[0] + drifts[1]));
   }
+  const float size = noise.clear_size();
+  return {read, bulk_of(first_code, first_unit, rows, width, size), least_logs(width, size)};
 }
 
 // out[row] = x[row] . the panels.
@@ -44,7 +62,7 @@ template <int kRows, int kCount>
 __attribute__((noinline)) void fixed_tile_of(
     const char* x, const Weight& weight, const long (&panels)[kCount], const Lookahead& lookahead, float* out) {
   Lookahead ahead = lookahead;
-  constexpr int kPerPanel = kPanel / kLanes, kSteps = kRows <= kTileRows / 2 ? 1 : 4;
+  constexpr int kPerPanel = kPanel / kLanes, kSteps = kRows <= kTileRows / 2 ? 1 : kRows == kTileRows && kLanes == 8 ? 16 : 4;
   constexpr int kVectors = kRows <= 2 ? std::min(kCount * kPerPanel, 2 * kCount) : 2;
   const long depth = round_up(weight.in_features, kRun);
   UNROLL for (int i = 0; i < kCount; i++) __builtin_prefetch(weight.column_scales + (panels[i] + 1) * kPanel, 0, 2);

@@ -38,6 +38,8 @@ struct BFloat16 {
   static INLINE Vec round(Vec v) { return round_to_bfloat16(v); }
 };
 
+constexpr int kNanCode = -128;  // of int8 activations, whose numbers end at -127
+
 template <class F>
 using Stored = typename F::Stored;
 

@@ -29,8 +29,9 @@ struct IntegerRun {
   template <class Read>
   INLINE void round(const Weight& w, long k, const Read& read) {
     Vec values[kRun / kLanes], peak = {};
-    UNROLL for (int v = 0; v < kRun / kLanes; v++) values[v] = read(k + v * kLanes), peak = vmax(magnitude(values[v]), peak);
+    UNROLL for (int v = 0; v < kRun / kLanes; v++) values[v] = read(k + v * kLanes), peak = vmax(nan_to_infinity(magnitude(values[v])), peak);
     const float top = std::max(lane_max(peak), 1e-30f), inverse = 127 / top;
+    if (top == INFINITY) return finish(w, NAN, 0);
     Ints sum = {};
     UNROLL for (int v = 0; v < kRun / kLanes; v++) {
       const Ints rounded = nearest(values[v] * inverse);
@@ -43,7 +44,7 @@ struct IntegerRun {
   INLINE void copy(const Weight& w, const int8_t* from, long count, float run_scale) {
     int sum = 0;
     for (int i = 0; i < kRun; i++) sum += codes[i] = i < count ? from[i] : 0;
-    finish(w, run_scale, sum);
+    finish(w, std::memchr(codes, kNanCode, kRun) ? NAN : run_scale, sum);
   }
 };
 

@@ -2,6 +2,8 @@
 //
 // A task is a block of rows times a pair of panels: one from the first half of the weight, and its twin in the second.
 // A thread then reads two long streams, and a gate meets its up projection.
+#include <utility>
+
 #include "experts.h"
 #include "fixed_tile.h"
 #include "integer_tile.h"
@@ -32,15 +34,18 @@ struct LinearArguments {
   int64_t prefers_four_streams;
 };
 
-// The three kinds of product. Each prepares a tile of rows, opens a pair of panels, and multiplies them.
+// The three kinds of product. Each prepares a tile of rows, opens a pair of panels, and multiplies them. It may ask for
+// spare memory, given the bytes of a block's operands. A product whose `step_bytes` is 0 decodes its panels as it opens them.
 template <class F>
 struct FloatProduct {
   static constexpr int kRows = kTileRows;
   const LinearArguments& a;
-  WholePanels<F> open_panels;
+  WholePanels<F> open_panels = {};
+  Stored<F>* spare = nullptr;
 
   long row_bytes() const { return round_up(a.weight.in_features, kRun) * sizeof(Operand<F>); }
-  long spare_bytes() const { return a.weight.element == kDense ? 0 : 2 * a.weight.depth<F>() * kPanel * sizeof(Stored<F>); }
+  long spare_bytes(long) const { return a.weight.element == kDense ? 0 : 2 * a.weight.depth<F>() * kPanel * sizeof(Stored<F>); }
+  void use_memory(char* own, const char*) { spare = reinterpret_cast<Stored<F>*>(own); }
   long step_bytes() const { return a.weight.element == kDense ? kPanel * F::kPack * sizeof(Stored<F>) : 0; }
 
   __attribute__((noinline)) void prepare(const RowReader<F> read, long, long, int rows, int r, char* tile) const {
@@ -56,9 +61,8 @@ struct FloatProduct {
     for (long k = 0; k < whole; k += kRun) write_run(read.part(k, kRun));
     if (whole < width) write_run(read.part(whole, width - whole));
   }
-  void open(const long (&panels)[2], char* spare) {
-    for (int i = 0; i < 2; i++)
-      open_panels.start[i] = dense_panel<F>(a.weight, panels[i], reinterpret_cast<Stored<F>*>(spare + i * spare_bytes() / 2));
+  void open(const long (&panels)[2]) {
+    for (int i = 0; i < 2; i++) open_panels.start[i] = dense_panel<F>(a.weight, panels[i], spare + i * a.weight.depth<F>() * kPanel);
   }
   void multiply(int rows, const char* x, const long (&)[2], const Lookahead& ahead, float* sums) const {
     tile<F>(rows, reinterpret_cast<const Operand<F>*>(x), a.weight.depth<F>(), open_panels, kRun, ahead, sums, 2L * kPanel);
@@ -71,24 +75,95 @@ struct FloatProduct {
 };
 
 #if defined(HAS_FIXED_POINT)
-struct FixedProduct {
+// What fails the rules of fixed_bound.h goes to the product in floating point.
+class FixedProduct {
+ public:
   static constexpr int kRows = kTileRows;
-  const LinearArguments& a;
 
-  long row_bytes() const { return fixed_row_bytes(a.weight.depth<BFloat16>()); }
-  long spare_bytes() const { return 0; }
+  explicit FixedProduct(const LinearArguments& a) : weight_(a.weight), exact_{a}, row_bytes_(fixed_row_bytes(a.weight.depth<BFloat16>())) {}
+
+  long row_bytes() const { return row_bytes_; }
+  long spare_bytes(long operand_bytes) const { return exact_.spare_bytes(0) + 2 * operand_bytes; }
   long step_bytes() const { return kStepBytes; }
+  void use_memory(char* own, const char* operands) {
+    exact_.use_memory(own, operands);
+    operands_ = operands, float_tiles_ = own + exact_.spare_bytes(0);
+  }
 
-  __attribute__((noinline)) void prepare(const RowReader<BFloat16> read, long, long expert, int rows, int r, char* tile) const {
-    prepare_fixed(read, a.weight.in_features, a.weight.balance(expert), rows, r, tile);
+  __attribute__((noinline)) void prepare(const RowReader<BFloat16> read, long, long expert, int rows, int r, char* tile) {
+    store(tile + rows * row_bytes_ - (rows - r) * sizeof(FixedRow), prepare_fixed(read, weight_.in_features, weight_.balance(expert), rows, r, tile));
+    held_[(tile - operands_) / row_bytes_] = 0;
   }
-  void open(const long (&)[2], char*) {}
-  void multiply(int rows, const char* x, const long (&panels)[2], const Lookahead& ahead, float* sums) const {
-    fixed_tile<kRows>(rows, x, a.weight, panels, ahead, sums);
+  void open(const long (&)[2]) {}
+
+  void multiply(int rows, const char* x, const long (&panels)[2], const Lookahead& ahead, float* sums) {
+    if (!suits_any(rows, x, panels[0])) return multiply_exactly((1 << rows) - 1, rows, x, panels, ahead, sums);
+    fixed_tile<kRows>(rows, x, weight_, panels, ahead, sums);
+    mend(rows, x, panels, sums);
   }
-  void multiply_four(const char* x, const long (&panels)[4], const Lookahead& ahead, float* sums) const {
-    fixed_tile_of<1>(x, a.weight, panels, ahead, sums);
+  void multiply_four(const char* x, const long (&panels)[4], const Lookahead& ahead, float* sums) {
+    const bool is_whole = suits_any(1, x, panels[0]) && suits_any(1, x, panels[2]);
+    if (is_whole) fixed_tile_of<1>(x, weight_, panels, ahead, sums);
+    for (int i = 0; i < 4; i += 2) {
+      if (is_whole) mend(1, x, {panels[i], panels[i + 1]}, sums + i * kPanel);
+      else multiply(1, x, {panels[i], panels[i + 1]}, {{ahead.next[i], ahead.next[i + 1]}, ahead.bytes_per_step}, sums + i * kPanel);
+    }
   }
+
+ private:
+  using RowSet = uint32_t;  // a bit for each row of a tile
+
+  const FixedRow* rows_of(const char* x, int rows) const { return reinterpret_cast<const FixedRow*>(x + rows * row_bytes_) - rows; }
+
+  INLINE bool suits_any(int rows, const char* x, long index) const {
+    const FixedPanel &panel = weight_.fixed_panel(index), &twin = weight_.fixed_panel(index + weight_.num_pairs());
+    __builtin_prefetch(&panel + 2), __builtin_prefetch(&twin + 2), __builtin_prefetch(&twin);
+    for (int r = 0; panel.corrections && r < rows; r++)
+      if (rows_of(x, rows)[r].bulk >= panel.bulk_needed) return true;
+    return false;
+  }
+
+  INLINE void mend(int rows, const char* x, const long (&panels)[2], float* sums) {
+    const FixedRow* row = rows_of(x, rows);
+    const FixedPanel first = weight_.fixed_panel(panels[0]), second = weight_.fixed_panel(panels[1]);
+    RowSet failed = 0;
+    auto judge = [&](auto biased) __attribute__((always_inline)) {
+      for (int r = 0; r < rows; r++) {
+        const uint32_t logs = sum_logs([&](int which, int lane) { return biased(load<Vec>(sums + (2 * r + which) * kPanel + lane), which, lane); });
+        const int least = std::min(int(logs & 0xffff) - first.log_sizes, int(logs >> 16) - second.log_sizes);
+        if (__builtin_expect(row[r].bulk < first.bulk_needed || least < row[r].least_logs, 0)) failed |= 1 << r;
+      }
+    };
+    if (!weight_.bias) judge([](Vec sum, int, int) { return sum; });
+    else judge([&](Vec sum, int which, int lane) { return sum + load<Vec>(weight_.bias + panels[which] * kPanel + lane); });
+    if (failed) multiply_exactly(failed, rows, x, panels, Lookahead{{x, x}}, sums);
+  }
+
+  // The exact panels serve all the tiles of a block, and a tile's chosen rows serve pair after pair.
+  __attribute__((noinline)) void multiply_exactly(
+      RowSet chosen, int rows, const char* x, const long (&panels)[2], const Lookahead& ahead, float* sums) {
+    if (std::exchange(open_panel_, panels[0]) != panels[0]) exact_.open(panels);
+    const long first_row = (x - operands_) / row_bytes_;
+    const int count = __builtin_popcount(chosen);
+    char* floats = float_tiles_ + 2 * (x - operands_);
+    auto for_each_chosen = [=](auto body) {
+      for (int r = 0, place = 0; r < rows; r++)
+        if (chosen >> r & 1) body(r, place++);
+    };
+    if (std::exchange(held_[first_row], chosen) != chosen)
+      for_each_chosen([&](int r, int place) { exact_.prepare(rows_of(x, rows)[r].read, 0, 0, count, place, floats); });
+    alignas(64) float results[kRows][2 * kPanel];
+    exact_.multiply(count, floats, panels, ahead, results[0]);
+    for_each_chosen([&](int r, int place) { std::memcpy(sums + r * 2 * kPanel, results[place], sizeof *results); });
+  }
+
+  const Weight& weight_;
+  FloatProduct<BFloat16> exact_;
+  const long row_bytes_;
+  const char* operands_ = nullptr;
+  char* float_tiles_ = nullptr;  // each at twice its fixed-point tile's offset
+  RowSet held_[kMaxBlockRows];  // the rows in each of those, by the tile's first row
+  long open_panel_ = -1;
 };
 #endif
 
@@ -99,7 +174,8 @@ struct IntegerProduct {
   const LinearArguments& a;
 
   long row_bytes() const { return ceil_div(a.weight.in_features, kRun) * sizeof(IntegerRun); }
-  long spare_bytes() const { return 0; }
+  long spare_bytes(long) const { return 0; }
+  void use_memory(char*, const char*) {}
   long step_bytes() const { return kStepBytes; }
 
   void prepare(const RowReader<F>& read, long row, long, int rows, int r, char* tile) const {
@@ -112,7 +188,7 @@ struct IntegerProduct {
       for (long k = 0; k < width; k += kRun, run += rows) run->round(a.weight, k, read);
     }
   }
-  void open(const long (&)[2], char*) {}
+  void open(const long (&)[2]) {}
   void multiply(int rows, const char* x, const long (&panels)[2], const Lookahead& ahead, float* sums) const {
     integer_tile<kRows>(rows, reinterpret_cast<const IntegerRun*>(x), a.weight, panels, ahead, sums);
   }
@@ -224,7 +300,7 @@ void run_in_four_streams(const LinearArguments& a, Product& product, char* opera
     if (count == 2) {
       product.multiply_four(operand, panels, ahead, sums);
     } else {
-      product.open({panels[0], panels[1]}, nullptr);
+      product.open({panels[0], panels[1]});
       product.multiply(1, operand, {panels[0], panels[1]}, ahead, sums);
     }
     for (int i = 0; i < count; i++) finish_tile<F>(a, 0, 0, 1, panels[2 * i], sums + i * 2 * kPanel);
@@ -246,11 +322,12 @@ void run_linear(const LinearArguments& a, Product product, Worker& worker) {
     return Block{int32_t(index / blocks_per_head), start(part), start(part + 1) - start(part)};
   };
   const long operand_bytes = block_tiles * kRows * row_bytes, width = round_up(a.weight.in_features, kLanes);
-  char* spare = worker.scratch(product.spare_bytes() + operand_bytes + 2 * width * sizeof(Stored<F>));
-  char* operands = spare + product.spare_bytes();
+  char* spare = worker.scratch(product.spare_bytes(operand_bytes) + operand_bytes + 2 * width * sizeof(Stored<F>));
+  char* operands = spare + product.spare_bytes(operand_bytes);
+  product.use_memory(spare, operands);
   auto* reordered = reinterpret_cast<Stored<F>*>(operands + operand_bytes);
 
-  if (a.prefers_four_streams && num_rows == 1 && !a.num_heads && !a.grouping.num_blocks && !product.spare_bytes())
+  if (a.prefers_four_streams && num_rows == 1 && !a.num_heads && !a.grouping.num_blocks && product.step_bytes())
     return run_in_four_streams<F>(a, product, operands, reordered, worker);
 
   long prepared = -1, share = 0, share_per_step = 0;
@@ -273,7 +350,7 @@ void run_linear(const LinearArguments& a, Product product, Worker& worker) {
     }
     const long pair = task - prepared * num_pairs;
     const long panels[2] = {2 * block.expert * num_pairs + pair, (2 * block.expert + 1) * num_pairs + pair};
-    product.open(panels, spare);
+    product.open(panels);
     for (int t = 0; t < count; t++) {
       // Several tiles share the work of fetching the next pair, so that memory is busy all through the arithmetic.
       const long lead = count == 1 ? kLeadBytes : panel_bytes + share * t;
@@ -291,13 +368,13 @@ void run_linear(const LinearArguments& a, Product product, Worker& worker) {
 
 EXPORT void linear(const LinearArguments& a, Worker& worker) {
 #if defined(HAS_FIXED_POINT)
-  if (a.weight.element == kFixed) return run_linear<BFloat16>(a, FixedProduct{a}, worker);
+  if (a.weight.element == kFixed) return run_linear<BFloat16>(a, FixedProduct(a), worker);
 #endif
   with_format(a.weight.format, [&](auto format) {
     using F = decltype(format);
 #if !defined(ISA_PORTABLE)
     if (a.in_integers) return run_linear<F>(a, IntegerProduct<F>{a}, worker);
 #endif
-    run_linear<F>(a, FloatProduct<F>{a, {}}, worker);
+    run_linear<F>(a, FloatProduct<F>{a}, worker);
   });
 }

@@ -63,6 +63,7 @@ EXPORT void take_rows(const RowArguments& a, Worker& worker) {
 }
 
 // `ops.quantize` to int8. With a stride, `y` takes each token's scale; without one, it holds the static scale.
+// NaN becomes kNanCode, for a static scale cannot carry it.
 EXPORT void quantize_int8(const RowArguments& a, Worker& worker) {
   for_each_row(a, worker, [&](auto format, long row) {
     using F = decltype(format);
@@ -70,11 +71,13 @@ EXPORT void quantize_int8(const RowArguments& a, Worker& worker) {
     float& scale = *a.y.row<Float32>(row);
     if (a.y.row_bytes) {
       Vec peak = {};
-      for (long i = 0; i < a.width; i += kLanes) peak = vmax(peak, magnitude(read(i)));
-      scale = std::max(lane_max(peak) / 127, 1.f / (512 * 127));
+      for (long i = 0; i < a.width; i += kLanes) peak = vmax(peak, nan_to_infinity(magnitude(read(i))));
+      const float top = lane_max(peak);
+      scale = top < INFINITY ? std::max(top / 127, 1.f / (512 * 127)) : NAN;
     }
     for (long i = 0; i < a.width; i += kLanes) {
-      const LaneBytes codes = narrow(nearest(vmax(vmin(read(i) / scale, splat(127)), splat(-127))));
+      const Vec steps = read(i) / scale;
+      const LaneBytes codes = narrow(nearest(steps == steps ? vmax(vmin(steps, splat(127)), splat(-127)) : splat(kNanCode)));
       std::memcpy(a.out.data + row * a.out.row_bytes + i, &codes, std::min<long>(kLanes, a.width - i));
     }
   });

@@ -17,17 +17,18 @@ struct SampleArguments {
   const float* edit_values;
 };
 
+// NaN counts as infinity, here and in `argmax`.
 float largest(const float* values, long count) {
   Vec tops[4] = {splat(-INFINITY), splat(-INFINITY), splat(-INFINITY), splat(-INFINITY)};
   long i = 0;
   for (; i + 4 * kLanes <= count; i += 4 * kLanes)
-    UNROLL for (int v = 0; v < 4; v++) tops[v] = vmax(load<Vec>(values + i + v * kLanes), tops[v]);
+    UNROLL for (int v = 0; v < 4; v++) tops[v] = vmax(nan_to_infinity(load<Vec>(values + i + v * kLanes)), tops[v]);
   float top = lane_max(vmax(vmax(tops[0], tops[1]), vmax(tops[2], tops[3])));
-  for (; i < count; i++) top = values[i] > top ? values[i] : top;
+  for (; i < count; i++) top = std::max(top, std::min(INFINITY, values[i]));
   return top;
 }
 
-// The first of the largest. 0 if every value is NaN.
+// The first of the largest.
 long argmax(const float* values, long count) {
   constexpr long kStretch = 1024;
   long best = 0;
@@ -35,7 +36,7 @@ long argmax(const float* values, long count) {
   for (long start = 0; start < count; start += kStretch)
     if (float found = largest(values + start, std::min(kStretch, count - start)); found > top) top = found, best = start;
   for (long i = best; i < std::min(best + kStretch, count); i++)
-    if (values[i] == top) return i;
+    if (!(values[i] < top)) return i;
   return 0;
 }
 

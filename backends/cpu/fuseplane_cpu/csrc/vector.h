@@ -75,6 +75,7 @@ INLINE T* opaque(T* pointer) {
 }
 
 INLINE Vec splat(float value) { return value - Vec{}; }
+// If either is NaN, these give `b`.
 INLINE Vec vmax(Vec a, Vec b) { return a > b ? a : b; }
 INLINE Vec vmin(Vec a, Vec b) { return a < b ? a : b; }
 
@@ -178,6 +179,16 @@ INLINE void add_quads(Ints& sum, Bits a, Bits b) {
 #endif
 
 #if defined(HAS_FIXED_POINT)
+// The low 16 bits of each lane of `a`, and then of `b`.
+INLINE Shorts low_halves(Bits a, Bits b) {
+#if defined(ISA_AVX512)
+  return __builtin_shufflevector((Shorts)a, (Shorts)b, 0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30,
+                                 32, 34, 36, 38, 40, 42, 44, 46, 48, 50, 52, 54, 56, 58, 60, 62);
+#else
+  return __builtin_shufflevector((Shorts)a, (Shorts)b, 0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30);
+#endif
+}
+
 // Each lane of `a` and `b` holds two signed 16-bit numbers. The sum wraps.
 INLINE void add_pairs(Ints& sum, Bits a, Bits b) {
 #if defined(ISA_AVX512_VNNI) && !defined(INTRINSICS_HEADER)
@@ -190,6 +201,8 @@ INLINE void add_pairs(Ints& sum, Bits a, Bits b) {
 
 INLINE Vec to_floats(Ints v) { return __builtin_convertvector(v, Vec); }
 INLINE Vec magnitude(Vec v) { return (Vec)((Bits)v & 0x7fffffff); }
+// So that the largest of some values cannot pass over a NaN.
+INLINE Vec nan_to_infinity(Vec v) { return vmin(v, splat(INFINITY)); }
 // The low byte of each is that of the nearest integer, or at a tie the even one. For magnitudes below 2^22.
 INLINE Ints nearest(Vec v) { return (Ints)(v + 0x1.8p23f) - 0x4b400000; }
 INLINE LaneBytes narrow(Ints v) { return __builtin_convertvector(v, LaneBytes); }
@@ -204,9 +217,15 @@ INLINE Vec from_minifloat(Bits top) {
   return (Vec)((Bits)vmin(normal, normal + normal - 2.f / (1 << kBias)) | (top & 0x80000000));
 }
 
-// E4M3, rounded to the nearest and clamped.
+// E4M3, with its NaN.
+INLINE Vec from_float8(LaneBytes codes) {
+  const Bits top = (Bits)widen(codes) << 24;
+  return (Vec)((Bits)from_minifloat<4, 3>(top) | (Bits)(top << 1 == 0xfe000000));
+}
+
+// E4M3, rounded to the nearest and clamped. NaN takes the code after 448's, which is that of NaN.
 INLINE LaneBytes to_float8(Vec v) {
-  const Vec size = vmin(magnitude(v), splat(448));
+  const Vec size = v == v ? vmin(magnitude(v), splat(448)) : splat(480);
   const Bits normal = ((Bits)size - (120u << 23) + 0x7ffff + ((Bits)size >> 20 & 1)) >> 20;
   return narrow((size < 0x1p-6f ? nearest(size * 512) : (Ints)normal) | (Ints)((Bits)v >> 24 & 0x80));
 }
@@ -259,5 +278,5 @@ INLINE Vec log(Vec x) {
   return multiply_add(to_floats(exponent), splat(0.69314718f), series * s);
 }
 
-INLINE Vec one_plus_exp(Vec x) { return 1.f + exp2(vmin(x * kLog2E, splat(126.f))); }
+INLINE Vec one_plus_exp(Vec x) { return 1.f + exp2(vmin(splat(126.f), x * kLog2E)); }
 INLINE Vec silu(Vec x) { return x / one_plus_exp(-x); }

@@ -4,7 +4,8 @@
 // ones, the first four in the low nibbles. Its scales and zeros lie apart, as [panel][group][16 columns].
 //
 // A fixed-point panel's step holds 2 depths, and `column_scales` has its units. Its `scales` are [expert][depth]: each
-// input's weights were divided by that power of two, and the input is multiplied by it.
+// input's weights were divided by that power of two, and the input is multiplied by it. Its `zeros` are a FixedPanel for
+// each panel, with which the exact weights can be restored.
 #pragma once
 
 #include "tile.h"
@@ -13,11 +14,24 @@ enum Element { kDense, kInt8, kInt4, kFloat8, kFloat4, kFixed };  // as in weigh
 
 constexpr int kStepBytes = 4 * kPanel;
 
+// A weight that its code does not give exactly. It lies `gap` places in the panel after the one before.
+struct __attribute__((packed)) Correction {
+  uint8_t gap;
+  uint16_t value;
+};
+
+struct FixedPanel {
+  const Correction* corrections;  // null: the panel and its twin hold bfloat16, not codes
+  int64_t num_corrections;
+  float bulk_needed;  // by it and its twin (fixed_bound.h)
+  int32_t log_sizes;  // the sum over its columns
+};
+
 struct Weight {
   char* data;
   int64_t in_features, out_features, format, element;
   const char* scales;
-  const char* zeros;  // may be null; int8 for 4-bit codes, and int16 for 8-bit ones
+  char* zeros;  // may be null; int8 for 4-bit codes, and int16 for 8-bit ones
   float* column_scales;  // may be null; NVFP4's second level, or the units of fixed point
   int64_t scale_format, group_size, num_groups;
   const float* bias;  // may be null; padded like the panels
@@ -40,6 +54,7 @@ struct Weight {
   }
 
   const float* balance(long expert) const { return reinterpret_cast<const float*>(scales) + expert * round_up(in_features, kRun); }
+  FixedPanel& fixed_panel(long index) const { return reinterpret_cast<FixedPanel*>(zeros)[index]; }
 
   // `place` counts columns through [panel][group][16].
   INLINE Vec scales_at(long place) const {
@@ -92,9 +107,37 @@ void decode_panel_of(const Weight& w, long index, Stored<F>* to) {
   }
 }
 
+// What a fixed-point panel's codes stand for. A code has at most 8 significant bits, so each is a bfloat16.
+inline void decode_fixed(const Weight& w, long index, const char* codes, uint16_t* to) {
+  const float* balance = w.balance(index / (2 * w.num_pairs()));
+  Vec units[kPanel / kLanes];
+  std::memcpy(units, w.column_scales + index * kPanel, sizeof units);
+  for (long k = 0, depth = w.depth<BFloat16>(); k < depth; k += 2, codes += kStepBytes, to += 2 * kPanel) {
+    __builtin_prefetch(codes + 2048, 0, 2);
+    const Vec even = splat(balance[k]), odd = splat(balance[k + 1]);
+    UNROLL for (int v = 0; v < kPanel / kLanes; v++) {
+      const Bits pair = load<Bits>(codes + v * sizeof pair);
+      const Vec first = to_floats((Ints)(pair << 16) >> 16) * units[v] * even, second = to_floats((Ints)pair >> 16) * units[v] * odd;
+      store(to + 2 * v * kLanes, (Bits)first >> 16 | (Bits)second);
+    }
+  }
+}
+
+inline const uint16_t* exact_panel(const Weight& w, long index, uint16_t* spare) {
+  const FixedPanel panel = w.fixed_panel(index);
+  if (!panel.corrections) return reinterpret_cast<const uint16_t*>(w.panel<BFloat16>(index));
+  fetch(panel.corrections, panel.num_corrections * sizeof(Correction));
+  decode_fixed(w, index, w.panel<BFloat16>(index), spare);
+  uint16_t* place = spare;
+  for (int i = 0; i < panel.num_corrections; i++) *(place += panel.corrections[i].gap) = panel.corrections[i].value;
+  return spare;
+}
+
 // The panel in F: where it lies if it is dense, and otherwise decoded into `spare`.
 template <class F>
 INLINE const Stored<F>* dense_panel(const Weight& w, long index, Stored<F>* spare) {
+  if constexpr (std::is_same_v<F, BFloat16>)
+    if (w.element == kFixed) return exact_panel(w, index, spare);
   switch (w.element) {
     case kDense: return reinterpret_cast<Stored<F>*>(w.panel<F>(index));
     case kInt8: decode_panel_of<F, kInt8>(w, index, spare); break;
