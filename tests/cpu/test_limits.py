@@ -2,10 +2,16 @@
 
 import importlib
 import os
+import resource
+import sys
+from pathlib import Path
 
 import pytest
 
+from fuseplane.errors import SettingsError
 from fuseplane_cpu.limits import Limits
+from fuseplane_cpu.memory import reserve
+from support.requests import complete, greedy, tokens
 
 GIB = 1 << 30
 V2, V1 = "0::/pod/box", "5:memory:/pod/box\n3:cpu,cpuacct:/pod/box\n1:name=systemd:/other"
@@ -70,6 +76,30 @@ def test_two_threads_of_one_core_count_once(machine):
 )
 def test_memory(machine, membership, files, gib):
     assert machine(membership, files).memory_bytes() == gib * GIB
+
+
+@pytest.mark.parametrize(
+    ("data", "space", "gib"), [(4 * GIB, "unlimited", 2.5), (4 * GIB, 5 * GIB, 1.5), (GIB, GIB, 0)]
+)
+def test_memory_under_ulimit(machine, data, space, gib):
+    files = {
+        "proc/self/limits": f"Max data size   {data}  unlimited  bytes\nMax address space   {space}  unlimited  bytes",
+        "proc/self/status": f"VmSize:\t{3 << 20} kB\nVmData:\t{1 << 20} kB",
+    }
+    assert machine(V2, {}, files).memory_bytes() == gib * GIB
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+@pytest.mark.parametrize(("limit", "field"), [(resource.RLIMIT_DATA, "VmData:"), (resource.RLIMIT_AS, "VmSize:")])
+def test_the_default_cache_fits_under_ulimit_and_a_larger_mapping_is_refused_clearly(make_llm, limit, field):
+    before, words = resource.getrlimit(limit), Path("/proc/self/status").read_text().split()
+    resource.setrlimit(limit, (1024 * int(words[words.index(field) + 1]) + GIB, before[1]))
+    try:
+        assert len(complete(make_llm(), tokens([1, 2, 3]), greedy(4)).token_ids) == 4
+        with pytest.raises(SettingsError, match=r"refused to map 2,048 MiB.*ulimit"):
+            reserve(2 * GIB)
+    finally:
+        resource.setrlimit(limit, before)
 
 
 def test_the_engine_fits_the_tightest_limits(machine, make_llm, monkeypatch):

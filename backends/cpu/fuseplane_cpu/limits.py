@@ -1,4 +1,4 @@
-"""How many threads and how much memory this process may really use: the tightest of the machine and its cgroups."""
+"""How many threads and how much memory this process may really use: the tightest of the machine, cgroups and ulimit."""
 
 import math
 import os
@@ -10,6 +10,8 @@ from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 T = TypeVar("T")
+# What the process will map and hardly touch: threads' stacks and heaps, and the end of the weights' last region.
+_IDLE_MAPPINGS = 512 << 20
 
 
 class Core(NamedTuple):
@@ -70,6 +72,9 @@ class Limits:
                         _field(group / "memory.stat", f"{prefix}{one}_file") or 0 for one in ("active", "inactive")
                     )
                     sizes.append(int(limit) - max(0, int(_read(group / usage_file) or 0) - files))
+        for name, field in (("data size", "VmData:"), ("address space", "VmSize:")):  # `ulimit -d` and `ulimit -v`
+            if (most := _field(self.root / "proc/self/limits", f"Max {name}")) is not None:
+                sizes.append(most - 1024 * (_field(self.root / "proc/self/status", field) or 0) - _IDLE_MAPPINGS)
         return max(0, min(sizes))
 
     def processor_name(self) -> str:
