@@ -18,6 +18,7 @@ from fuseplane_cpu.library import open_library
 from fuseplane_cpu.limits import Limits
 from fuseplane_cpu.memory import Arena
 from fuseplane_cpu.probe import is_count_given, num_threads
+from fuseplane_cpu.waiting import SpinLimiter, num_processors
 
 _OPENMP = ("GOMP_parallel", "omp_get_thread_num", "omp_get_num_threads")  # as `Threads` in team.cpp
 
@@ -34,6 +35,8 @@ class CpuRuntime(Runtime):
         self._cpus = [cpu for core in own for cpu in core.cpus]
         # One row's weights come faster in four streams than in two on Zen 3. On Intel, two already fill the bandwidth.
         self.prefers_four_streams = Limits().processor_name().startswith("AMD")
+        self._num_processors = num_processors()  # before this rank narrows them
+        self._spin_limiter: SpinLimiter | None = None
         self.arena = Arena()
         self._workspaces: dict[str, torch.Tensor] = {}
 
@@ -44,10 +47,14 @@ class CpuRuntime(Runtime):
         # The kernels borrow PyTorch's threads. Were the two counts to differ, OpenMP would keep making new ones.
         if torch.get_num_threads() != self.num_threads:
             torch.set_num_threads(self.num_threads)
+        if not self._spin_limiter and self.num_threads > 1 and self._threads[0]:
+            self._spin_limiter = SpinLimiter(_pool_starter(self._threads), self.num_threads, self._num_processors)
         return super().active()
 
     def close(self) -> None:
         self.arena, self._workspaces = Arena(), {}
+        if self._spin_limiter:
+            self._spin_limiter.close()
 
     def workspace(self, name: str, dtype: torch.dtype, *shape: int) -> torch.Tensor:
         """Memory that one op's instructions pass between them. Every layer gets the same."""
@@ -96,6 +103,12 @@ class CpuRuntime(Runtime):
             logging.getLogger("fuseplane").warning("this PyTorch has no OpenMP, so the CPU kernels run on one thread")
             words = [0, 0, 0, 1]
         return (ctypes.c_uint64 * len(words))(*words)
+
+
+def _pool_starter(threads: "ctypes.Array[ctypes.c_uint64]") -> Callable[[int], object]:
+    """Runs a parallel region that does nothing."""
+    parallel = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint)(threads[0])
+    return lambda count: parallel(threads[1], None, count, 0)
 
 
 def _address(function: "ctypes._NamedFuncPointer") -> int:
