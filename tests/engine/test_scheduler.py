@@ -221,6 +221,16 @@ def test_a_block_is_not_reused_after_another_beginning():
     assert simulation.step() == [(sequence, 8, 17)]
 
 
+def test_draft_tokens_do_not_move_a_block_that_their_step_has_published():
+    scheduler = Scheduler(EngineSettings(model="none", block_size=8), 8, 0)
+    scheduler.add(drafting := Sequence(range(7)))
+    scheduler.complete(scheduler.schedule())
+    drafting.token_ids.append(7)
+    scheduler.add(sharing := Sequence(range(12)))
+    scheduler.add_guesses(scheduler.schedule(), {drafting: [8, 9]})
+    assert drafting.block_table[0] == sharing.block_table[0] and not scheduler.blocks.take_transfers().copies
+
+
 def test_forks_share_full_blocks_and_copy_the_last():
     simulation = Simulation(enable_prefix_caching=False)
     parent = simulation.add(range(20), 5)

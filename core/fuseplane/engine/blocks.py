@@ -129,4 +129,6 @@ class BlockManager:
     def _must_copy(self, sequence: Sequence) -> bool:
         """Whether the next token would land in a block that another sequence holds, or may find in the prefix cache."""
         table = sequence.block_table
+        if sequence.num_published_blocks == len(table):  # it is full, or this step fills it for all who hold it
+            return False
         return sequence.num_computed_tokens < len(table) * self.block_size and not self.pool.is_writable(table[-1])
