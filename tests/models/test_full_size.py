@@ -95,6 +95,8 @@ def test_names_and_shapes(name, tmp_path):
     arguments = [arg for node, _ in op_nodes(trace(model)) for arg in node.kwargs.values() if isinstance(arg, Weight)]
     weights, store = stored_weights(arguments), Shapes(tensors)
     source = CheckpointSource(NamedStore(store, {}, tensors), model.architecture.stacking, None)
-    source.check_all(weights)
+    for weight in weights:
+        source.check(weight)
+    source.check_unread()
     assert all(isinstance(weight, LinearWeight | Parameter) for weight in weights)
     assert sum(weight.num_bytes for weight in weights) == 4 * total

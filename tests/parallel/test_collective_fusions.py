@@ -19,15 +19,15 @@ from support.plans import (
 
 pytestmark = pytest.mark.usefixtures("forked_workers")
 THRESHOLD, HIDDEN_SIZE = 5, 128
-LIMITS = {"fi_allreduce_fusion_max_size_mb": THRESHOLD * HIDDEN_SIZE * 2 / 2**20}, {"sp_min_token_num": THRESHOLD + 1}
 ALL_REDUCES = 2 * NUM_LAYERS + 1  # the embedding's has no residual, and the last is before the final norm
 FLAGS = ("fuse_allreduce_rms", "enable_sp", "fuse_gemm_comms")
 
 
-def asked(flag):
+def asked(flag, hidden_size=HIDDEN_SIZE):
     """The flag, with its threshold between 5 tokens and 6."""
-    others = {} if flag == "fuse_allreduce_rms" else {"fuse_allreduce_rms": False}
-    return passes(flag, **LIMITS[flag != "fuse_allreduce_rms"], **others)
+    if flag == "fuse_allreduce_rms":
+        return passes(flag, fi_allreduce_fusion_max_size_mb=THRESHOLD * hidden_size * 2 / 2**20)
+    return passes(flag, sp_min_token_num=THRESHOLD + 1, fuse_allreduce_rms=False)
 
 
 def logits_on_both_sides(llm):
@@ -44,9 +44,10 @@ def with_dtypes(cells):
 
 @pytest.mark.parametrize(("flag", "variant", "platform", "dtype"), list(with_dtypes(COLLECTIVE_CELLS)))
 def test_a_cell_fuses_every_site_within_its_range(make_llm, tmp_path, flag, variant, platform, dtype):
-    model = write_config(tmp_path, scheme=variant, dtype=dtype)
+    hidden_size = 512 if platform.startswith("rocm") else HIDDEN_SIZE  # AITER takes no narrower rows
+    model = write_config(tmp_path, scheme=variant, dtype=dtype, hidden_size=hidden_size)
     settings = {"platform": platform, "emulate": True, "tensor_parallel_size": 2, **ON_RANDOM_WEIGHTS}
-    llm = make_llm(model, **settings, **asked(flag))
+    llm = make_llm(model, **settings, **asked(flag, hidden_size))
     short, long = llm.engine.plan.ranges[:2]
     assert short.tokens == (1, THRESHOLD)
     inside, outside = (short, long) if flag == "fuse_allreduce_rms" else (long, short)

@@ -56,9 +56,13 @@ class Rank:
         return plan_memory(self.plan, self._cache, self._device, self._model.config.vocab_size, free_bytes)
 
     def open_weights(self) -> Source:
-        """Checks every tensor's name and shape."""
+        """Checks every tensor's name and shape, and that none is left over."""
         source = self._model.open_weights(self.plan.settings.load_format)
-        source.check_all(stored_weights(self.plan.weights))
+        weights = stored_weights(self.plan.weights)
+        for weight in weights:
+            source.check(weight)
+        if self._device.placement.rank == 0:  # only it reads the bias of a projection whose inputs are divided
+            source.check_unread()
         return source
 
     def load(self, memory: MemoryPlan, source: Source, group: Group | None = None) -> Runner:

@@ -1,7 +1,7 @@
 """Where weights' values come from."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from itertools import cycle
 
@@ -49,10 +49,8 @@ class Source(ABC):
         """The same weights, made on that device. A source that reads files leaves them in host memory."""
         return self
 
-    def check_all(self, weights: Iterable[LinearWeight | Parameter]) -> None:
-        """Raise `CheckpointError` unless these are the weights that it holds."""
-        for weight in weights:
-            self.check(weight)
+    def check_unread(self) -> None:  # noqa: B027
+        """Raise `CheckpointError` if it holds a weight that `check` has not been asked about."""
 
     @abstractmethod
     def parameter(self, parameter: Parameter) -> torch.Tensor: ...
@@ -82,8 +80,7 @@ class CheckpointSource(Source):
         self._format = checkpoint_format
         self._quantized: set[str] = set()  # the modules that are stored so
 
-    def check_all(self, weights: Iterable[LinearWeight | Parameter]) -> None:
-        super().check_all(weights)
+    def check_unread(self) -> None:
         refuse_unused(self._named, [name for name in self._named.unused if not self._is_left_to_format(name)])
 
     def check(self, weight: LinearWeight | Parameter) -> None:
