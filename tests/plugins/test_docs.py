@@ -64,6 +64,8 @@ def hook_rows():
 
 def setting_rows(model):
     for name, field in fields_of(model):
+        if name == "fit_max_model_len":  # max_model_len sets it
+            continue
         default = getattr(field.default, "name", field.default)
         shown = "required" if field.is_required() else "" if field.default_factory else f"`{default}`"
         values = ", ".join(f"`{one}`" for one in choices(field.annotation)) or stated_range(field)

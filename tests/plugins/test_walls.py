@@ -11,7 +11,7 @@ VENDORS = re.compile(
     r"(?<![a-z])(cuda|nvidia|rocm|hip|amd|aiter|flashinfer|triton|nccl|intel|avx|sm_?\d\d|gfx\d)", re.I
 )
 # vLLM's names for settings, which its users' scripts carry.
-BORROWED = re.compile(r"\w*cudagraph\w*|enable_flashinfer_autotune", re.I)
+BORROWED = re.compile(r"\w*cudagraph\w*|cuda-graph-sizes|\w*cuda_graph\w*|enable_flashinfer_autotune", re.I)
 
 
 def test_the_core_names_no_vendor():

@@ -110,7 +110,7 @@ class Runtime:
         """Called for every program before any is captured. It may overwrite the step, and must store nothing."""
 
     def record(self, work: Callable[[], None]) -> Callable[[], None] | None:
-        """A CUDA graph, or its like, of `work`'s launches. The kit times kernels in one. None if there can be none."""
+        """Replays `work`'s launches as one device graph, in which the kit times kernels. None if there can be none."""
         return None
 
     def close(self) -> None:
