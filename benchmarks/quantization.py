@@ -87,7 +87,7 @@ def main() -> None:
     settings = {"max_model_len": MAX_LEN, "max_num_seqs": MAX_SEQS, "disable_log_stats": True}
     llms = {
         "16-bit": LLM(args.model, **settings),
-        "no fixed point": LLM(args.model, disabled_kernels=["cpu_linear_fixed"], **settings),
+        "fixed point": LLM(args.model, additional_config={"cpu": {"fixed_point": True}}, **settings),
         **{name: LLM(args.model, quantization=name, **settings) for name in args.schemes},
     }
     speeds: dict[tuple[str, str], list[float]] = {(name, workload): [] for name in llms for workload in WORKLOADS}

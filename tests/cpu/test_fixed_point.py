@@ -114,9 +114,9 @@ def test_a_row_has_the_same_bits_in_any_batch_on_any_threads(isa):
             assert torch.equal(product(kernels, x[-rows:], weight), whole[-rows:])
 
 
-def test_a_model_takes_it_by_default_and_is_as_near_to_float32_as_without(make_llm, tiny_reference, isa):
-    ids, settings = random_ids(200), {"dtype": BF16, "additional_config": {"cpu": {"isa": isa}}}
-    fixed, floating = (engine_logits(make_llm(disabled_kernels=off, **settings), ids) for off in ([], [FIXED_NAME]))
+def test_a_model_takes_it_when_asked_and_is_as_near_to_float32_as_without(make_llm, tiny_reference, isa):
+    ids, configs = random_ids(200), ({"cpu": {"isa": isa, "fixed_point": True}}, {"cpu": {"isa": isa}})
+    fixed, floating = (engine_logits(make_llm(dtype=BF16, additional_config=one), ids) for one in configs)
     truth = transformers_logits(tiny_reference, ids)
     assert not torch.equal(fixed, floating)
     assert mean_kl(fixed, truth) < 1.2 * mean_kl(floating, truth)

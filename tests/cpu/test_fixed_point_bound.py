@@ -1,4 +1,4 @@
-"""The default bfloat16 product keeps each output's error under bfloat16's own rounding, whatever the others hold."""
+"""A bfloat16 product's error stays under bfloat16's own rounding: by default, and within limits in fixed point."""
 
 import random
 
@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from fuseplane import ops
+from fuseplane.backend import LinearWeight
 from fuseplane_cpu.linear import FIXED_NAME, NAME, fused_linear
 from support.fixed_point import BF16, needs_fixed_point, packed, products  # noqa: F401
 from support.logits import engine_logits, random_ids, transformers_logits
@@ -133,6 +134,25 @@ def test_random_outliers_pruning_and_cancellation(kernels, seeds):
     assert in_fixed_point > len(seeds) / 5
 
 
+def test_the_default_product_is_also_right_where_much_of_a_row_cancels_in_scattered_outputs(kernels, make_llm):
+    """Fixed point cannot tell those outputs from ones that are small by chance, which is why it is not the default."""
+    plan = make_llm(dtype=BF16).engine.plan
+    chosen = {plan.selector.linear(one).chosen.name for one in plan.weights if isinstance(one, LinearWeight)}
+    assert chosen == {NAME}
+    for seed in range(40):
+        rng = random.Random(seed)
+        torch.manual_seed(seed)
+        x, weight = torch.randn(ROWS, 1024), torch.randn(64, 1024)
+        rng.choice([outliers_that_some_outputs_ignore, pruned_inputs, scales_with_weights_to_match])(rng, x, weight)
+        first, second = torch.randperm(1024)[: 2 * rng.choice([1, 100, 400])].view(2, -1)
+        x[:, first] = torch.randn(ROWS, len(first)) * size(rng, 1, 3)
+        x[:, second] = -x[:, first]
+        weight[:, second] = torch.where(some(rng, 64, 0.1)[:, None], weight[:, first], weight[:, second])
+        exact = x.to(BF16).double() @ weight.to(BF16).double().T
+        error = (products(kernels, x, weight)[1] - exact).norm(dim=0)
+        assert (error <= WORST_ROUNDING * exact.norm(dim=0)).all(), seed
+
+
 @pytest.mark.parametrize("readers", [4, 32], ids=["four outputs", "Q and not V"])
 @pytest.mark.parametrize("others", [0, 1e-4])
 def test_an_outlier_of_any_size_that_few_outputs_read(kernels, readers, others):
@@ -247,10 +267,10 @@ def test_a_llama_whose_mlp_inputs_are_pruned_and_scaled(make_llm, tmp_path, isa)
             projection.weight.data *= kept / scales
     model.to(BF16).save_pretrained(tmp_path)
     save_tokenizer(tmp_path)
-    ids, settings = random_ids(100), {"additional_config": {"cpu": {"isa": isa}}}
+    ids, settings = random_ids(100), {"additional_config": {"cpu": {"isa": isa, "fixed_point": True}}}
     truth = transformers_logits(tmp_path, ids).log_softmax(-1)
     fixed, floating = (
         (engine_logits(make_llm(tmp_path, disabled_kernels=off, **settings), ids).log_softmax(-1) - truth).abs().mean()
         for off in ([], [FIXED_NAME])
     )
-    assert fixed < 1.2 * floating
+    assert floating < 0.02 and fixed < 1.2 * floating

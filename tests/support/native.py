@@ -45,7 +45,9 @@ class Kernels:
 
     def __init__(self, isa, num_threads=None):
         self._plugins = Plugins()
-        self.device = self._plugins.choose_device("cpu", {"cpu": {"isa": isa, "num_threads": num_threads}})
+        self.device = self._plugins.choose_device(
+            "cpu", {"cpu": {"isa": isa, "num_threads": num_threads, "fixed_point": True}}
+        )
         assert self.device.architecture == isa
         self.runtime = self._plugins.first("fuseplane_runtime", self.device)
         self._packed = {}

@@ -21,6 +21,7 @@ from fuseplane.backend import (
 )
 from fuseplane_cpu.instruction import NO_NORM, Instruction, matrix, norm
 from fuseplane_cpu.native import native_kernel, row_count, unless_one_format
+from fuseplane_cpu.probe import wants_fixed_point
 from fuseplane_cpu.runtime import CpuRuntime
 from fuseplane_cpu.weights import PANEL, RUN, pack
 
@@ -198,6 +199,8 @@ def _declines_integers(device: Device, weight: LinearWeight) -> str | None:
 def _declines_fixed_point(device: Device, weight: LinearWeight) -> str | None:
     if device.architecture not in FIXED_POINT_ISAS:
         return f"the {device.architecture} kernels have no product in fixed point"
+    if not wants_fixed_point(device):
+        return "additional_config.cpu.fixed_point is off"
     if weight.scheme or weight.dtype != torch.bfloat16:
         return "the weights are not bfloat16"
     return None if weight.role in ("linear", "expert") else "its results are kept in float32"

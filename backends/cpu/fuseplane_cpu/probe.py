@@ -26,6 +26,9 @@ class CpuSettings(Settings):
         description="by default one for each core that affinity, cgroups and OMP_NUM_THREADS allow, "
         "and fewer while other processes use those cores",
     )
+    fixed_point: bool = Field(
+        False, description="multiply bfloat16 in fixed point where that is faster; its error bound has a gap"
+    )
 
 
 def probe(options: Mapping[str, Settings]) -> Device:
@@ -33,6 +36,10 @@ def probe(options: Mapping[str, Settings]) -> Device:
     architecture, warnings = _choose_isa(cast(CpuSettings, options[NAME]).isa)
     name = f"{limits.processor_name()}, {num_threads(options)} threads"
     return Device(NAME, name, architecture, "cpu", limits.memory_bytes(), warnings=warnings)
+
+
+def wants_fixed_point(device: Device) -> bool:
+    return cast(CpuSettings, device.options[NAME]).fixed_point
 
 
 def has_kernels(device: Device) -> bool:
