@@ -31,10 +31,10 @@ def builds(card):
         assert build.matrix_instructions or "unified_attention" not in build.kernel
 
 
-def planned(card, backend, layer, num_tokens):
+def planned(card, backend, layer, num_tokens, cache_bytes=2**33):
     spec = spec_of([layer], torch.bfloat16, max_seqs=256, max_context=8192)
     cache, chunk, table = card.cache(spec, backend), [(0, num_tokens)], [list(range(128))]
-    cache.allocate(2**33 // cache.bytes_per_block, 0)
+    cache.allocate(cache_bytes // cache.bytes_per_block, 0)
     step = step_of(spec, chunk, table, "meta")
     step.host = step_of(spec, chunk, table)
     cache.plan(step)
@@ -80,7 +80,7 @@ def test_rope_and_attention(card, builds):
 
 
 def test_latent_rope(card, builds):
-    site = planned(card, "ROCM_AITER_MLA", layer_of(16, 1, 576, latent_size=512), 1)
+    site = planned(card, "ROCM_AITER_MLA", layer_of(16, 1, 576, latent_size=512), 1, 2**31)  # within AITER's reach
     widths = {"query_latent": 16 * 512, "query_rope": 16 * 64, "latent": 512, "key_rope": 64}
     args = {name: empty(1, width) for name, width in widths.items()} | rotation(64, True)
     card.run(ops.rope_concat_write_latent, "fused_qk_rope_cat_and_cache_mla", num_heads=16, **site, **args)

@@ -44,7 +44,13 @@ def on_the_card(results):
     [
         ("Qwen3", "fp8_static", {"head_dim": 64}, {"kv_cache_dtype": "fp8"}, {"unified_attention", "gemm_a8w8_CK"}),
         ("Llama", "16", {"head_dim": 64}, {"attention_backend": "ROCM_ATTN"}, {"paged_attention_v1"}),
-        ("DeepseekV3", "16", LATENT | {"first_k_dense_replace": 0}, {}, {"mla_decode_fwd", "fused_moe"}),
+        (
+            "DeepseekV3",
+            "16",
+            LATENT | {"first_k_dense_replace": 0},
+            {"kv_cache_memory_bytes": GIB},
+            {"mla_decode_fwd", "fused_moe"},
+        ),
     ],
     ids=["unified", "paged", "latent"],
 )

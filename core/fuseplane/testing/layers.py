@@ -21,6 +21,7 @@ from fuseplane.plugins import Plugins
 from fuseplane.reference.attention import REFERENCE_ATTENTION
 from fuseplane.reference.emulation import emulated_linear, host_device, make_runtime
 from fuseplane.testing import steps
+from fuseplane.testing.cases import MAX_SEQS, MAX_TOKENS
 from fuseplane.testing.compare import assert_agree, assert_same_size
 from fuseplane.testing.outcome import Failed
 from fuseplane.testing.pages import Pages
@@ -66,6 +67,7 @@ def compare_layers(
     trying: Callable[[str], None] = lambda _: None,
 ) -> set[str]:
     """Raises `Failed` at the first call that differs. Returns the kernels that ran. It takes one rank."""
+    settings = settings.model_copy(update={"max_num_seqs": MAX_SEQS, "max_num_batched_tokens": MAX_TOKENS})
     plugins, model = Plugins(), describe_model(settings)
     device = plugins.choose_device(
         settings.platform, settings.additional_config, settings.without, bool(settings.emulate)
