@@ -21,7 +21,8 @@ FAMILIES: dict[str, dict[str, Any]] = {
     "Qwen3Moe": {"num_experts": 6, "num_experts_per_tok": 2, "norm_topk_prob": True},
     "DeepseekV2": _ROUTED | {"q_lora_rank": None, "topk_method": "group_limited_greedy", "rope_interleave": False},
     "DeepseekV3": _ROUTED,
-    "GptOss": {"num_local_experts": 4, "num_experts_per_tok": 2, "sliding_window": 21, "swiglu_limit": 1.5},
+    "GptOss": {"num_local_experts": 4, "num_experts_per_tok": 2, "sliding_window": 21, "swiglu_limit": 1.5}
+    | {"rope_parameters": _YARN | {"truncate": False}},  # its default would stretch the context past MAX_TOKENS
 }
 
 
