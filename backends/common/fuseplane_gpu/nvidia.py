@@ -38,7 +38,7 @@ def declare(device: Device, nvfp4: bool = False, flashinfer_writes: tuple[str, .
         kernel("flashinfer_sample", "sample", needs(device, FLASHINFER), priority=PREFERRED, package=ADAPTERS),
         kernel("triton_qk_norm_rope", "qk_norm_rope", norms_alike),
     ]
-    own.fused_kernels(declared, paged=("TRITON_ATTN", "FLASHINFER"), latent=("TRITON_MLA", "FLASHINFER_MLA"))
+    own.fused_kernels(declared, device, paged=("TRITON_ATTN", "FLASHINFER"), latent=("TRITON_MLA", "FLASHINFER_MLA"))
     own.fused_cells(declared)
     declared.cells += cells("enable_qk_norm_rope_fusion", {"16": "triton_qk_norm_rope"})
     if device.fp8:

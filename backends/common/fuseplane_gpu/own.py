@@ -33,8 +33,6 @@ def declare(device: Device, nvfp4: bool = False, mla_writes: tuple[str, ...] = (
     attention(own, "TRITON_MLA", is_mla=True, writes=mla_writes)
     own.linear += [
         linear("torch_linear", dense, serves_embeddings=True, priority=1),
-        quantized("torch_scaled_mm", activations(device, "fp8_static", "fp8_token"), whole_row_scales, _blas_limits),
-        quantized("triton_fp8_block_linear", activations(device, *FP8_VARIANTS), _byte_limits, priority=-1),
         quantized("triton_int8_linear", activations(device, "int8_static", "int8_token"), _byte_limits),
         linear(
             "triton_experts",
@@ -51,9 +49,6 @@ def declare(device: Device, nvfp4: bool = False, mla_writes: tuple[str, ...] = (
         kernel("triton_silu_and_mul", "silu_and_mul"),
         kernel("triton_rotary_embedding", "rotary_embedding"),
         kernel("triton_quantize", "quantize", quantises(*fp8, *fp4, "int8_static", "int8_token")),
-        kernel("triton_rms_norm_quant", "rms_norm_quant", quantises(*fp8), whole_row, norms_alike),
-        kernel("triton_rms_norm_quant", "add_rms_norm_quant", quantises(*fp8), whole_row, norms_alike),
-        kernel("triton_silu_and_mul_quant", "silu_and_mul_quant", quantises(*fp8, *fp4)),
         kernel("TRITON_MLA", "latent_attention", cache_of("TRITON_MLA")),
         kernel("triton_experts", "experts", packed_by("triton_experts")),
         kernel("triton_add_rms_norm", "add_rms_norm", whole_row, norms_alike),
@@ -61,6 +56,17 @@ def declare(device: Device, nvfp4: bool = False, mla_writes: tuple[str, ...] = (
         kernel("triton_head_linear", "head_linear"),
         kernel("triton_sample", "sample"),
     ]
+    if device.fp8:
+        by_row = activations(device, "fp8_static", "fp8_token")
+        own.linear += [
+            quantized("torch_scaled_mm", by_row, whole_row_scales, _blas_limits),
+            quantized("triton_fp8_block_linear", activations(device, *FP8_VARIANTS), _byte_limits, priority=-1),
+        ]
+        own.kernels += [
+            kernel("triton_rms_norm_quant", "rms_norm_quant", quantises(*fp8), whole_row, norms_alike),
+            kernel("triton_rms_norm_quant", "add_rms_norm_quant", quantises(*fp8), whole_row, norms_alike),
+            kernel("triton_silu_and_mul_quant", "silu_and_mul_quant", quantises(*fp8, *fp4)),
+        ]
     own.cells += cells("fuse_add_rms_norm", {"16": "triton_add_rms_norm"})
     # Where neither op runs a kernel, Inductor fuses their plain forms itself.
     own.defaults += [
@@ -80,7 +86,10 @@ def declare(device: Device, nvfp4: bool = False, mla_writes: tuple[str, ...] = (
 
 
 def fused_kernels(
-    into: Declarations, paged: Collection[str] = ("TRITON_ATTN",), latent: Collection[str] = ("TRITON_MLA",)
+    into: Declarations,
+    device: Device,
+    paged: Collection[str] = ("TRITON_ATTN",),
+    latent: Collection[str] = ("TRITON_MLA",),
 ) -> None:
     """Ours for RoPE with the cache write, padding, and the dual norm. The backends named have `PagedCache`s."""
     into.kernels += [
@@ -89,8 +98,11 @@ def fused_kernels(
         kernel("triton_rope_concat_write_latent", "rope_concat_write_latent", cache_of(*latent)),
         kernel("triton_add_rms_norm_pad", "add_rms_norm_pad", whole_row, norms_alike),
         kernel("triton_dual_rms_norm", "dual_rms_norm", norms_alike),
-        kernel("triton_dual_rms_norm", "dual_rms_norm_quant", quantises("fp8_token"), whole_query, norms_alike),
     ]
+    if device.fp8:
+        into.kernels += [
+            kernel("triton_dual_rms_norm", "dual_rms_norm_quant", quantises("fp8_token"), whole_query, norms_alike),
+        ]
 
 
 def fused_cells(into: Declarations) -> None:

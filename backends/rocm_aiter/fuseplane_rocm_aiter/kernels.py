@@ -33,7 +33,7 @@ _aiter = partial(kernel, priority=10, package=ADAPTERS)
 
 def declare(device: Device) -> Declarations:
     declared = own.declare(device, mla_writes=_STATIC)
-    own.fused_kernels(declared, paged=(_UNIFIED, _PAGED, "TRITON_ATTN"), latent=(_LATENT, "TRITON_MLA"))
+    own.fused_kernels(declared, device, paged=(_UNIFIED, _PAGED, "TRITON_ATTN"), latent=(_LATENT, "TRITON_MLA"))
     for part in (_attention, _rope, _norms, _products, _experts, _all_reduce):
         part(declared, device)
     return declared
