@@ -28,7 +28,7 @@ FAULTS = [
     ("ignored last page", PAGES, "a step of 1 token"),
     ("pages taken as contiguous", PAGES, "outside its pages"),
     ("masked by multiplying", PAGES, "has nan"),
-    ("masked by multiplying", "engine/nan", "reaches another"),
+    ("masked by multiplying", "engine/nan", "reaches a request that has none"),
     ("NaN taken as zero", "engine/nan", "gets the tokens"),
     ("write outside its slot", PAGES, "belongs to no sequence"),
     ("ignored window", PAGES, "window 21"),

@@ -41,6 +41,8 @@ def _hold(subject: Subject, case: Case) -> int:
     subject.trying(f"{case}, with NaN in one request")
     with engine(subject, case, model=_poisoned_model(subject, case), load_format="auto", **settings) as llm:
         usual = {tuple(prompt): _complete(llm, [prompt])[0] for prompt in (_SHARING, _STRANGER)}
+        if any(output.finish_reason == "error" for output in usual.values()):
+            raise Failed("NaN reaches a request that has none, from whatever its blocks held before")
         llm.reset_prefix_cache()
         for place, prompts in _ROUNDS.items():
             for prompt, output in zip(prompts, _complete(llm, prompts), strict=True):
@@ -49,7 +51,7 @@ def _hold(subject: Subject, case: Case) -> int:
                         raise Failed(f"a request whose hidden states are NaN gets the tokens {output.token_ids}")
                     continue
                 if output.finish_reason == "error":
-                    raise Failed(f"NaN in one request reaches another, which runs {place}")
+                    raise Failed(f"NaN reaches a request that has none from one that has, when it runs {place}")
                 actual, expected = (
                     logprob_table(one.logprobs, VOCAB_SIZE)[0] for one in (output, usual[tuple(prompt)])
                 )
