@@ -94,6 +94,7 @@ def test_an_interrupt_at_every_place(make_llm, work):
     assert landed > 150
 
 
+@pytest.mark.slow
 def test_an_interrupt_in_what_only_the_first_step_does(tiny_llama):
     # In a process of its own: native code that meets half-made state does not raise, it crashes.
     environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[1]), "FUSEPLANE_LOGGING_LEVEL": "ERROR"}

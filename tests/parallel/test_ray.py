@@ -35,9 +35,8 @@ def ray():
             cluster.shutdown()
 
 
-@pytest.mark.parametrize(
-    "disabled", [["cpu_shared_*"], pytest.param([], marks=pytest.mark.slow)], ids=["gloo", "shared memory"]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("disabled", [["cpu_shared_*"], []], ids=["gloo", "shared memory"])
 def test_generating_across_two_nodes(make_llm, ray, disabled):
     llm = make_llm(tensor_parallel_size=2, distributed_executor_backend="ray", disabled_kernels=disabled)
     runner = llm.engine.runner
@@ -60,6 +59,7 @@ def test_a_rank_that_is_killed(make_llm, ray):
     assert_gone(pids)
 
 
+@pytest.mark.slow
 def test_a_cluster_that_is_too_small(make_llm, ray):
     with pytest.raises(SettingsError, match="has 2 CPU for 4 ranks"):
         make_llm(tensor_parallel_size=4, distributed_executor_backend="ray")

@@ -61,6 +61,7 @@ def test_an_odd_vocabulary_and_uneven_heads(make_llm, tmp_path, tied, settings):
 
 
 @pytest.mark.parametrize("size", [2, pytest.param(3, marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_smollm2(make_llm, smollm2, size):
     one, several = (make_llm(smollm2, dtype="float32", tensor_parallel_size=each) for each in (1, size))
     ids = one.get_tokenizer().encode("The three laws of motion say that a body at rest")
@@ -77,6 +78,7 @@ def test_a_step_longer_than_the_shared_buffer(make_llm, tmp_path):
 
 
 @pytest.mark.parametrize("name", sorted(path.name for path in FIXTURES.iterdir()))
+@pytest.mark.slow
 def test_every_checkpoint_format(make_llm, name):
     """A tiny checkpoint's groups may forbid a split. The next test has each scheme at a size that allows one."""
     vocab_size = json.loads((FIXTURES / name / "config.json").read_text())["vocab_size"]

@@ -92,12 +92,14 @@ def test_a_rank_that_dies_while_idle_fails_the_health_check(make_llm, forked_wor
     ],
     ids=["hangs", "raises"],
 )
+@pytest.mark.slow
 def test_workers_find_our_plugins_and_report_their_faults(make_llm, install_backend, fault, cause):
     install_backend("faulty", FAULTY.format(fault=fault))
     llm = make_llm(tensor_parallel_size=2, worker_timeout=2)
     assert_dead(llm, pids_of(llm), cause)
 
 
+@pytest.mark.slow
 def test_a_slow_step_is_not_taken_for_a_hang(make_llm, install_backend):
     install_backend("slow", FAULTY.format(fault="time.sleep(3)").replace("rank == 1", "rank >= 0"))
     (output,) = make_llm(tensor_parallel_size=2, worker_timeout=2).generate("the cat", SHORT, use_tqdm=False)
@@ -147,6 +149,7 @@ if sys.argv[2] != "ends":
 
 
 @pytest.mark.parametrize(("ending", "status"), [("ends", 0), ("is killed", -signal.SIGKILL), ("loses a rank", 1)])
+@pytest.mark.slow
 def test_a_script_without_a_guard_runs_once_and_leaves_no_worker(tiny_llama, tmp_path, ending, status):
     (tmp_path / "script.py").write_text(SCRIPT)
     done = subprocess.run(
