@@ -81,6 +81,7 @@ def other_weights(folder, template):
         other_weights,
         lambda folder, template: template.write_text("Hi " + CHAT_TEMPLATE),
         lambda folder, template: (folder / "chat_template.jinja").write_text("Hi"),
+        lambda folder, template: (folder / "tekken.json").write_text("{}"),
         lambda folder, template: edit_json(folder / "config.json", rms_norm_eps=0.1),
         lambda folder, template: edit_json(folder / "generation_config.json", top_k=1),
         lambda folder, template: edit_json(folder / "tokenizer_config.json", eos_token="the"),

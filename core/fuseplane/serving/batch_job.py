@@ -19,7 +19,7 @@ _MODEL_FILES = ("config.json", "generation_config.json", "hf_quant_config.json",
 _TOKENIZER_FILES = (
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "tokenizer.model"),
     *("tiktoken.model", "vocab.json", "vocab.txt", "merges.txt", "chat_template.jinja", "chat_template.json"),
-    "additional_chat_templates/tool_use.jinja",
+    *("tekken.json", "additional_chat_templates/tool_use.jinja"),
 )
 
 
