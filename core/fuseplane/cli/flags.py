@@ -107,12 +107,13 @@ def add_command(
 
 
 def _add_vllm_flags(parser: Parser) -> None:
+    group = parser.add_argument_group()  # the parser itself would make a help formatter for each flag, at every start
     for name, absent in vllm.ENGINE_AND_SERVER.items():
         form: Any = {"action": argparse.BooleanOptionalAction} if absent.is_switch else {"type": _literal}
         form |= {"nargs": "+"} if name in vllm.LISTS else {}
         flags = *_SHORT_FLAGS.get(name, []), "--" + name.replace("_", "-")
-        parser.add_argument(*flags, dest=name, help=argparse.SUPPRESS, **form)
-    parser.add_argument("--device", dest="platform", help=argparse.SUPPRESS)
+        group.add_argument(*flags, dest=name, help=argparse.SUPPRESS, **form)
+    group.add_argument("--device", dest="platform", help=argparse.SUPPRESS)
 
 
 def add_flags(
