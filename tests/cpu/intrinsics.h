@@ -93,6 +93,7 @@ INTRINSIC(__m128i, _mm256_cvtps_ph, (__m256 a, int), emulated::to_float16(a[i]))
 INTRINSIC(__m256i, _mm256_cvtepi8_epi32, (__m128i a), int32_t(lane<int8_t>(a, i)))
 INTRINSIC(__m256i, _mm256_maddubs_epi16, (__m256i a, __m256i b), saturated(dot<uint8_t, int8_t>(a, b, i, 2)))
 INTRINSIC(__m256i, _mm256_madd_epi16, (__m256i a, __m256i b), dot<int16_t, int16_t>(a, b, i, 2))
+INTRINSIC(__m256i, _mm256_shuffle_epi8, (__m256i a, __m256i b), lane<int8_t>(a, (i & ~15) + lane<int8_t>(b, i)))
 INTRINSIC(__m256i, _mm256_sign_epi8, (__m256i a, __m256i b), signed_like(lane<int8_t>(a, i), lane<int8_t>(b, i)))
 
 INTRINSIC(__m512, _mm512_fmadd_ps, (__m512 a, __m512 b, __m512 c), std::fma(a[i], b[i], c[i]))
@@ -101,6 +102,7 @@ INTRINSIC(__m512, _mm512_cvtph_ps, (__m256i a), emulated::from_float16(lane<uint
 INTRINSIC(__m256i, _mm512_cvtps_ph, (__m512 a, int), emulated::to_float16(a[i]))
 INTRINSIC(__m512i, _mm512_cvtepi8_epi32, (__m128i a), int32_t(lane<int8_t>(a, i)))
 INTRINSIC(__m512i, _mm512_maddubs_epi16, (__m512i a, __m512i b), saturated(dot<uint8_t, int8_t>(a, b, i, 2)))
+INTRINSIC(__m512i, _mm512_shuffle_epi8, (__m512i a, __m512i b), lane<int8_t>(a, (i & ~15) + lane<int8_t>(b, i)))
 INTRINSIC(__m512i, _mm512_madd_epi16, (__m512i a, __m512i b), dot<int16_t, int16_t>(a, b, i, 2))
 
 INTRINSIC(__m512i, _mm512_dpbusd_epi32, (__m512i sum, __m512i a, __m512i b),

@@ -117,3 +117,30 @@ def test_act_order_returns_the_inputs_to_their_places():
     )
     scheme = WeightScheme("int8", 2, has_zeros=True, act_order=True)
     assert dequantize_weight(tensors, scheme, torch.tensor([1])).tolist() == [[30, 1, 2, 20]]
+
+
+@pytest.mark.parametrize(
+    ("scheme", "high_bits", "levels"),
+    [
+        (WeightScheme("uint4", table=tuple(range(-120, 120, 15))), None, [-105, -90, 105, -120]),
+        (WeightScheme("uint5"), [0b0110], [-15, 2, 15, -16]),
+        (WeightScheme("uint6"), [0b00_11_10_01, 0], [-15, 2, 31, -32]),
+    ],
+)
+def test_what_uint_codes_stand_for(scheme, high_bits, levels):
+    high = high_bits and torch.tensor([high_bits]).byte()
+    tensors = LinearTensors(torch.tensor([[0x21, 0x0F, 0, 0]]).byte(), scales=row(-2.0), high_bits=high)
+    assert dequantize_weight(tensors, scheme)[0, :4].tolist() == [-2 * level for level in levels]
+
+
+def test_subgroups_multiply_scales_and_offsets_and_column_scales_multiply_both():
+    scheme = WeightScheme("uint4", 4, has_offsets=True, subgroup_size=2, has_column_scales=True)
+    tensors = LinearTensors(
+        torch.tensor([[0x21, 0x43, 0x65]]).byte(),
+        scales=row(0.5, 2.0),
+        offsets=row(100.0, -1.0),
+        sub_scales=row(2, -4, 3).char(),
+        sub_offsets=row(1, 2, 7).char(),
+        column_scales=torch.tensor([1, 1, 1, 1, 1, 10.0]),
+    )
+    assert dequantize_weight(tensors, scheme).tolist() == [[101, 102, 194, 192, 23, 290]]

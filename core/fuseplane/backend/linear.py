@@ -38,11 +38,10 @@ class LinearWeight:
 
     @property
     def num_bytes(self) -> int:
-        row = self.in_features * self.dtype.itemsize
-        if scheme := self.scheme:
-            per_group = (4 if scheme.scale_dtype == "float32" else 2) + scheme.has_zeros
-            row = self.in_features * scheme.bits // 8 + scheme.num_groups(self.in_features) * per_group
-        return max(self.num_experts, 1) * self.out_features * (row + self.has_bias * self.dtype.itemsize)
+        scheme, depth, size = self.scheme, self.in_features, self.dtype.itemsize
+        row = (scheme.row_bytes(depth) if scheme else depth * size) + self.has_bias * size
+        column_scales = 4 * depth if scheme and scheme.has_column_scales else 0
+        return max(self.num_experts, 1) * (self.out_features * row + column_scales)
 
     def modules(self) -> Iterator[tuple[str, int]]:
         """Each projection's name and width, expert by expert: the order in which a kernel is given them."""
@@ -127,3 +126,14 @@ class LinearKernel:
     aligned_width: Callable[[LinearWeight], int] = unpadded  # it is padded to this too, where fuse_act_padding is on
     padded_bytes: Callable[[LinearWeight], int] = lambda _: 0  # what its layout takes beyond `num_bytes`
     packs_on_device: bool = False  # `pack` also takes tensors that are already on the device, as dummy weights then are
+    serves_uint: bool = False  # only then is it offered weights of uint4, uint5 or uint6
+
+    def refusal(self, weight: LinearWeight) -> str | None:
+        """Why it cannot have this weight. `declines` is asked only about the kinds that it serves."""
+        if weight.role == "embedding" and not self.serves_embeddings:
+            return "it does not look up embeddings"
+        if weight.num_experts and not self.serves_experts:
+            return "it does not run experts"
+        if weight.scheme and weight.scheme.is_uint and not self.serves_uint:
+            return f"it does not read {weight.scheme.element}"
+        return self.declines(weight)

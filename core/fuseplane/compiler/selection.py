@@ -84,22 +84,16 @@ class Selector:
         return self.groups.places[layer.index][0] if isinstance(layer, AttentionLayer) else 0
 
     def linear(self, weight: LinearWeight) -> Choice[LinearKernel]:
-        def declines(kernel: LinearKernel) -> str | None:
-            if weight.role == "embedding" and not kernel.serves_embeddings:
-                return "it does not look up embeddings"
-            if weight.num_experts and not kernel.serves_experts:
-                return "it does not run experts"
-            return kernel.declines(weight)
-
         if weight not in self._linear_choices:
-            self._linear_choices[weight] = self._choose(self._linear_kernels, declines, REFERENCE_LINEAR)
+            choice = self._choose(self._linear_kernels, lambda kernel: kernel.refusal(weight), REFERENCE_LINEAR)
+            self._linear_choices[weight] = choice
         return self._linear_choices[weight]
 
     def why_weight_only(self, weight: LinearWeight) -> str:
         """It names any kernel that would have quantised the input, had it not been passed over or lacked a library."""
         choice = self.linear(weight)
         passed = (one for one in self._equipped_linear_kernels if one.name in choice.passed_over)
-        able = (one.name for one in passed if not one.declines(weight) and one.consumes(weight))
+        able = (one.name for one in passed if not one.refusal(weight) and one.consumes(weight))
         others = "".join(f" ({name}: {choice.passed_over[name]})" for name in able)
         return f"{choice.chosen.name} runs weight-only, so nothing is quantised{others}"
 

@@ -118,13 +118,14 @@ def _cut_quantized(tensors: LinearTensors, cut: Cut, scheme: WeightScheme) -> Li
     """Columns are cut at the edges of groups. The parts are copies, so that the whole can be freed."""
     columns = cut.columns or range(cut.whole[1])
 
-    def part(tensor: torch.Tensor | None, inputs_per_column: int) -> torch.Tensor | None:
-        if tensor is None:
-            return None
+    def part(tensor: torch.Tensor, inputs_per_column: int) -> torch.Tensor:
         own = range(columns.start // inputs_per_column, -(-columns.stop // inputs_per_column))
         return replace(cut, columns=own).of(tensor)
 
-    group = scheme.group_size or cut.whole[1]
-    weight = part(tensors.weight, 8 // scheme.bits)
-    assert weight is not None
-    return replace(tensors, weight=weight, scales=part(tensors.scales, group), zeros=part(tensors.zeros, group))
+    spans = {"weight": 1 if scheme.bits == 8 else 2, "high_bits": 8 if scheme.bits == 5 else 4}
+    spans |= dict.fromkeys(("scales", "zeros", "offsets"), scheme.group_size or cut.whole[1])
+    spans |= dict.fromkeys(("sub_scales", "sub_offsets"), scheme.subgroup_size or 1)
+    parts = {name: part(whole, span) for name, span in spans.items() if (whole := getattr(tensors, name)) is not None}
+    if tensors.column_scales is not None:
+        parts["column_scales"] = tensors.column_scales[columns.start : columns.stop].clone()
+    return replace(tensors, **parts)  # type: ignore[arg-type]

@@ -9,7 +9,6 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import reduce
 from itertools import accumulate, count, groupby
-from math import lcm
 from typing import Any, NamedTuple
 
 import torch
@@ -304,5 +303,4 @@ class Scope:
             return 1
         if scheme.act_order:
             raise SplitError("act-order scatters each quantisation group of an expert over all of its inputs")
-        groups = (scheme.group_size, scheme.activations and scheme.activations.group_size)
-        return lcm(8 // scheme.bits, *(size for size in groups if size))
+        return scheme.cut_unit

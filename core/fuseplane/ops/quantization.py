@@ -81,6 +81,8 @@ def dequantize_weight(
     if scheme is None:
         return codes.float()
     assert tensors.scales is not None
+    if scheme.is_uint:
+        return _dequantize_uint(tensors, scheme, rows)
     codes = unpack_nibbles(codes) if scheme.bits == 4 else codes
     values, scales = from_e2m1(codes) if "fp4" in scheme.element else codes.float(), tensors.scales[rows].float()
     if tensors.zeros is not None:
@@ -90,6 +92,24 @@ def dequantize_weight(
     scales = torch.exp2(scales - 127) if scheme.element == "mxfp4" else scales * tensors.global_scale
     values = values * spread(scales, scheme.group_size, values.shape[1])
     return values if tensors.order is None else values[:, tensors.order.argsort()]
+
+
+def _dequantize_uint(tensors: LinearTensors, scheme: WeightScheme, rows: slice | Tensor) -> Tensor:
+    codes = unpack_nibbles(tensors.weight[rows])
+    width = codes.shape[1]
+
+    def factors(of_groups: Tensor | None, of_subgroups: Tensor | None) -> Tensor:
+        assert of_groups is not None
+        each = spread(of_groups[rows], scheme.group_size, width)
+        return each if of_subgroups is None else each * spread(of_subgroups[rows], scheme.subgroup_size, width)
+
+    if tensors.high_bits is not None:
+        codes = codes | unpack_bits(tensors.high_bits[rows], scheme.bits - 4) << 4
+    levels = torch.tensor(scheme.levels, dtype=torch.float32, device=codes.device)
+    values = levels[codes.int()] * factors(tensors.scales, tensors.sub_scales)
+    if scheme.has_offsets:
+        values = values + factors(tensors.offsets, tensors.sub_offsets)
+    return values if tensors.column_scales is None else values * tensors.column_scales
 
 
 def spread(per_group: Tensor, group_size: int | None, width: int) -> Tensor:
@@ -104,6 +124,17 @@ def pack_nibbles(codes: Tensor) -> Tensor:
 
 def unpack_nibbles(packed: Tensor) -> Tensor:
     return torch.stack((packed & 15, packed >> 4), dim=-1).flatten(-2)
+
+
+def pack_bits(codes: Tensor, bits: int) -> Tensor:
+    """Codes of 1 or 2 bits, as `LinearTensors.high_bits` has them."""
+    shifts = torch.arange(0, 8, bits, dtype=torch.uint8, device=codes.device)
+    return (codes.to(torch.uint8).unflatten(-1, (-1, len(shifts))) << shifts).sum(-1, dtype=torch.uint8)
+
+
+def unpack_bits(packed: Tensor, bits: int) -> Tensor:
+    shifts = torch.arange(0, 8, bits, dtype=torch.uint8, device=packed.device)
+    return (packed[..., None] >> shifts & (1 << bits) - 1).flatten(-2)
 
 
 def to_e2m1(values: Tensor) -> Tensor:

@@ -72,4 +72,5 @@ REFERENCE_LINEAR = LinearKernel(
     consumes=calibrated_activations,
     serves_embeddings=True,
     serves_experts=True,
+    serves_uint=True,
 )

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from copy import deepcopy
+from dataclasses import replace
 from functools import partial
 from itertools import chain, product
 from typing import Any
@@ -30,6 +31,8 @@ from fuseplane.worker.harness.compare import assert_agree
 from fuseplane.worker.harness.rig import describe_weight, quantises_for_itself, weight_step
 from fuseplane.worker.harness.steps import Rows, Spans
 
+_WIDE_TABLE = (-128, -100, -75, -55, -40, -27, -16, -7, 1, 9, 19, 31, 46, 66, 92, 127)
+_NARROW_TABLE = (-32, -25, -19, -15, -11, -8, -5, -2, 0, 3, 6, 9, 13, 17, 23, 31)
 SCHEMES: dict[str, list[WeightScheme | None]] = {
     "16": [None],
     "fp8": [WeightScheme("fp8"), WeightScheme("fp8", 128, 128)],
@@ -46,6 +49,20 @@ SCHEMES: dict[str, list[WeightScheme | None]] = {
     "int4_act_order": [WeightScheme("int4", 64, 1, "float16", has_zeros=True, act_order=True)],
     "nvfp4": [WeightScheme("nvfp4", 16, 1, "bfloat16", activations=one) for one in (NVFP4_ACTIVATIONS, None)],
     "mxfp4": [WeightScheme("mxfp4", 32, 1, "bfloat16")],
+    "uint4": [
+        WeightScheme("uint4", 32, 1, "float16", has_offsets=True),
+        WeightScheme("uint4", 256, 1, "float16", has_offsets=True, subgroup_size=32),
+        WeightScheme("uint4", 256, 1, "float16", table=_WIDE_TABLE, subgroup_size=32),
+        WeightScheme("uint4", None, 1, "float32", table=_NARROW_TABLE, subgroup_size=32, has_column_scales=True),
+    ],
+    "uint5": [
+        WeightScheme("uint5", 32, 1, "float16"),
+        WeightScheme("uint5", 256, 1, "float16", has_offsets=True, subgroup_size=32),
+    ],
+    "uint6": [
+        WeightScheme("uint6", 256, 1, "float16", subgroup_size=16),
+        WeightScheme("uint6", 64, 1, "bfloat16", has_column_scales=True),
+    ],
 }
 _ROUND = (((128,), 256), ((256, 128, 128), 128), ((640, 640), 1152))  # the projections' widths, and their inputs
 _ODD = (((37,), 72), ((48, 16, 16), 384))
@@ -64,7 +81,10 @@ def _weights(kernel: LinearKernel, name: str) -> Iterator[LinearWeight]:
     for (role, has_bias), scheme, dtype, (widths, depth) in product(_KINDS, SCHEMES[name], DTYPES, _ROUND + _ODD):
         is_served = {"embedding": kernel.serves_embeddings, "expert": kernel.serves_experts}.get(role, True)
         is_alone = role in ("head", "embedding") or bool(scheme and scheme.act_order and role != "expert")
-        fits = not scheme or not (depth % (scheme.group_size or 1) or (scheme.activations and role == "embedding"))
+        fits = not scheme or not (scheme.activations and role == "embedding")
+        if scheme:
+            fits &= not depth % (scheme.subgroup_size or scheme.group_size or 1)
+            is_served &= kernel.serves_uint or not scheme.is_uint
         if is_served and fits and not (is_alone and len(widths) > 1):
             names = tuple(f"{'{}' * (role == 'expert')}.{index}" for index in range(len(widths)))
             yield LinearWeight(
@@ -162,7 +182,9 @@ class LinearRig:
 
 def random_parts(weight: LinearWeight, seed: int) -> list[LinearTensors]:
     """Outputs are near 1, and each projection has scales of its own."""
-    return [_random_part(weight, width, steps.generator(seed, name)) for name, width in weight.modules()]
+    parts = [_random_part(weight, width, steps.generator(seed, name)) for name, width in weight.modules()]
+    count = len(weight.names)
+    return [replace(part, column_scales=parts[index - index % count].column_scales) for index, part in enumerate(parts)]
 
 
 def _random_part(weight: LinearWeight, width: int, source: torch.Generator) -> LinearTensors:
@@ -170,6 +192,8 @@ def _random_part(weight: LinearWeight, width: int, source: torch.Generator) -> L
     bias = torch.randn(width, generator=source).to(weight.dtype) if weight.has_bias else None
     if scheme is None:
         return LinearTensors((torch.randn(width, depth, generator=source) / depth**0.5).to(weight.dtype), bias)
+    if scheme.is_uint:
+        return replace(_random_uint(scheme, width, depth, source), bias=bias)
     codes = torch.randint(256, (width, depth * scheme.bits // 8), generator=source, dtype=torch.uint8)
     rows, groups = scheme.scale_rows or width, scheme.num_groups(depth)
     spread = 4 ** torch.rand(-(-width // rows), groups, generator=source).repeat_interleave(rows, 0)[:width] / 2
@@ -192,3 +216,26 @@ def _random_part(weight: LinearWeight, width: int, source: torch.Generator) -> L
         room = code_range(inputs) * (448 if inputs.element == "nvfp4" else 1)
         found["input_scale"] = float(5 + 3 * torch.rand((), generator=source)) / room
     return LinearTensors(codes, bias, **found)
+
+
+def _random_uint(scheme: WeightScheme, width: int, depth: int, source: torch.Generator) -> LinearTensors:
+    def random_bytes(count: int) -> torch.Tensor:
+        return torch.randint(256, (width, count), generator=source, dtype=torch.uint8)
+
+    def factors(size: float) -> tuple[torch.Tensor, torch.Tensor | None]:
+        subgroups = -(-depth // scheme.subgroup_size) if scheme.subgroup_size else 0
+        each = torch.randn(width, scheme.num_groups(depth), generator=source) * size / (64 if subgroups else 1)
+        small = random_bytes(subgroups).view(torch.int8) if subgroups else None
+        return each.to(getattr(torch, scheme.scale_dtype)).float(), small
+
+    scales, sub_scales = factors(depth**-0.5 * 2 / max(scheme.levels))
+    offsets, sub_offsets = factors(depth**-0.5) if scheme.has_offsets else (None, None)
+    return LinearTensors(
+        random_bytes(depth // 2),
+        scales=scales,
+        high_bits=random_bytes(depth * (scheme.bits - 4) // 8) if scheme.bits > 4 else None,
+        offsets=offsets,
+        sub_scales=sub_scales,
+        sub_offsets=sub_offsets,
+        column_scales=4 ** torch.rand(depth, generator=source) / 2 if scheme.has_column_scales else None,
+    )

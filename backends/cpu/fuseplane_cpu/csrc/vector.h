@@ -118,6 +118,8 @@ INLINE Shorts dot_byte_pairs(Bits a, Bits b) { return (Shorts)_mm512_maddubs_epi
 INLINE Ints dot_short_pairs(Shorts a, Shorts b) { return (Ints)_mm512_madd_epi16((__m512i)a, (__m512i)b); }
 // Byte by byte, `a` negated where `b` is negative. Where `b` is 0 it may be anything.
 INLINE Bits with_signs(Bits a, Bits b) { return (Bits)((Bytes)b < 0 ? -(Bytes)a : (Bytes)a); }
+// The entry for each byte of `codes`, which is below 16. `table` repeats its 16 bytes.
+INLINE Bits look_up(Bits table, Bits codes) { return (Bits)_mm512_shuffle_epi8((__m512i)table, (__m512i)codes); }
 
 #elif defined(ISA_AVX2)
 
@@ -132,12 +134,19 @@ INLINE Ints widen(LaneBytes b) {
 INLINE Shorts dot_byte_pairs(Bits a, Bits b) { return (Shorts)_mm256_maddubs_epi16((__m256i)a, (__m256i)b); }
 INLINE Ints dot_short_pairs(Shorts a, Shorts b) { return (Ints)_mm256_madd_epi16((__m256i)a, (__m256i)b); }
 INLINE Bits with_signs(Bits a, Bits b) { return (Bits)_mm256_sign_epi8((__m256i)a, (__m256i)b); }
+INLINE Bits look_up(Bits table, Bits codes) { return (Bits)_mm256_shuffle_epi8((__m256i)table, (__m256i)codes); }
 
 #else
 
 INLINE Vec multiply_add(Vec a, Vec b, Vec c) { return a * b + c; }
 INLINE Bits widen(Halves h) { return __builtin_convertvector(h, Bits); }
 INLINE Ints widen(LaneBytes b) { return __builtin_convertvector(b, Ints); }
+
+INLINE Bits look_up(Bits table, Bits codes) {
+  Bytes found;
+  UNROLL for (int i = 0; i < 16; i++) found[i] = ((Bytes)table)[((Bytes)codes)[i]];
+  return (Bits)found;
+}
 
 INLINE Vec from_float16(Halves h) {
   Bits bits = widen(h), magnitude = bits & 0x7fff;
