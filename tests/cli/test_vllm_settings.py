@@ -66,8 +66,8 @@ def test_each_spelling_gives_the_same_settings(read, line, text, keywords):
         ("disable-log-requests", True),
         ("enable-prompt-tokens-details", True),
         ("disable-cascade-attn", True),
-        ("enable-expert-parallel", True),
-        ("pipeline-parallel-size", 1),
+        ("enable-eplb", True),
+        ("decode-context-parallel-size", 1),
         ("tokenizer-mode", "auto"),
         ("cpu-offload-gb", 0),
         ("max-cudagraph-capture-size", 256),
@@ -85,12 +85,13 @@ def test_a_setting_that_changes_no_answer_is_accepted(read, flag, value):
 
 def test_nested_and_short_spellings(read):
     nested = {"cudagraph_capture_sizes": [1], "pass_config": {"eliminate_noops": True}}
-    line = "-pp 1 -cc.cudagraph_capture_sizes [1] -cc.pass_config.eliminate_noops=true"
+    line = "-dcp 1 -cc.cudagraph_capture_sizes [1] -cc.pass_config.eliminate_noops=true"
     built = CompilationConfig(cudagraph_capture_sizes=[1], pass_config=PassConfig(eliminate_noops=True))
-    text, keywords = yaml.dump({"pp": 1, "cc": nested}), {"pipeline_parallel_size": 1, "compilation_config": built}
+    text, keywords = yaml.dump({"dcp": 1, "cc": nested}), {"decode_context_parallel_size": 1}
+    keywords["compilation_config"] = built
     for make in spellings(read, line, text, keywords):
         assert make().ignored() == [
-            "pipeline_parallel_size",
+            "decode_context_parallel_size",
             "compilation_config.cudagraph_capture_sizes",
             "compilation_config.pass_config.eliminate_noops",
         ]
@@ -101,7 +102,7 @@ def test_nested_and_short_spellings(read):
 
 
 def test_all_that_is_lacking_is_refused_in_one_message(read):
-    given = {"pipeline_parallel_size": 2, "cpu_offload_gb": 10, "hf_token": "hf_secret", "block_size": 3}
+    given = {"nnodes": 2, "cpu_offload_gb": 10, "hf_token": "hf_secret", "block_size": 3}
     line = " ".join(f"--{name} {value}" for name, value in given.items())
     for make in spellings(read, line, yaml.dump(given), given):
         with pytest.raises(SettingsError) as caught:
@@ -136,8 +137,6 @@ def test_the_flags_of_vllms_recipes_are_taken(read, line):
 @pytest.mark.parametrize(
     ("line", "cause"),
     [
-        ("-dp 8", "no data parallelism"),
-        ("-pp 2", "no pipeline parallelism"),
         ("-dcp 8", "no context parallelism"),
         ("--cpu-offload-gb 9", "weights stay on the device"),
         ("--logits_processors a:B", "no custom logits processors"),
@@ -210,9 +209,9 @@ def test_a_prompt_that_begins_like_a_flag_stays_text():
 
 def test_start_up_names_the_ignored_settings_in_one_line(make_llm, caplog):
     with caplog.at_level(logging.INFO, "fuseplane"):
-        make_llm(disable_cascade_attn=True, pipeline_parallel_size=1, cpu_offload_gb=None)
+        make_llm(disable_cascade_attn=True, nnodes=1, cpu_offload_gb=None)
     (line,) = (one for one in caplog.messages if "no effect" in one)
-    assert line.endswith(": disable_cascade_attn, pipeline_parallel_size")
+    assert line.endswith(": disable_cascade_attn, nnodes")
 
 
 def test_an_automatic_length_is_what_the_cache_holds(make_llm):

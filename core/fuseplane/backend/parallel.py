@@ -1,14 +1,16 @@
-"""Tensor parallelism: where a rank is, which part of a weight it holds, and how it reaches the other ranks."""
+"""Several ranks: where a rank is, which part of a weight it holds, and how it reaches the other ranks."""
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 if TYPE_CHECKING:
     import torch
+
+    from fuseplane.config import EngineSettings
 
 
 @dataclass(frozen=True)
@@ -21,19 +23,44 @@ class Axis:
 
 @dataclass(frozen=True)
 class Placement:
-    """A device's position in the mesh. `rank` and `size` are the tensor axis, the only one that the engine divides."""
+    """A device's position in the mesh. `rank` and `size` are the tensor axis."""
 
     rank: int = 0
     size: int = 1
-    local_rank: int = 0  # among the ranks on its host
+    local_rank: int = 0  # among the ranks on its host, of every stage and replica
     local_size: int = 1
     data: Axis = Axis()
     pipeline: Axis = Axis()
-    expert: Axis = Axis()
+    expert: Axis = Axis()  # with expert parallelism: among the ranks of this stage, in every replica
+    spans_hosts: bool = False  # whether the ranks of its tensor axis do
+
+    @classmethod
+    def of(cls, settings: EngineSettings, global_rank: int = 0, hosts: Sequence[str] = ()) -> Placement:
+        """Ranks are numbered by replica, then by stage, then along the tensor axis. `hosts` names each one's."""
+        size, stages = settings.tensor_parallel_size, settings.pipeline_parallel_size
+        replicas = settings.data_parallel_size
+        hosts = hosts or [""] * (replicas * stages * size)
+        replica, within = divmod(global_rank, stages * size)
+        stage, rank = divmod(within, size)
+        return cls(
+            rank,
+            size,
+            local_rank=hosts[:global_rank].count(hosts[global_rank]),
+            local_size=hosts.count(hosts[global_rank]),
+            data=Axis(replica, replicas),
+            pipeline=Axis(stage, stages),
+            expert=Axis(replica * size + rank, replicas * size) if settings.enable_expert_parallel else Axis(),
+            spans_hosts=len(set(hosts[global_rank - rank :][:size])) > 1,
+        )
+
+    @property
+    def global_rank(self) -> int:
+        return (self.data.rank * self.pipeline.size + self.pipeline.rank) * self.size + self.rank
 
     @property
     def is_one_host(self) -> bool:
-        return self.local_size == self.size
+        """Whether one host has all the ranks of its tensor axis."""
+        return self.local_size >= self.size and not self.spans_hosts
 
 
 @dataclass(frozen=True)

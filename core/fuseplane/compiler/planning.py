@@ -34,8 +34,8 @@ def make_plan(
     model: ModelDescription, given: EngineSettings, plugins: Plugins, device: Device, every_site: bool = False
 ) -> Plan:
     """With `every_site`, the fusion report also has the sites of fusions that are off, which take time to find."""
-    if device.placement.size != (size := given.tensor_parallel_size):  # rank 0 of one host stands for all
-        device = replace(device, placement=Placement(size=size, local_size=size))
+    if device.placement == Placement() or device.placement.size != given.tensor_parallel_size:
+        device = replace(device, placement=Placement.of(given))  # rank 0 of one host stands for all
     dump = Dump(given.compilation_config.debug_dump_path, "all_tokens")
     graph = trace(model, device.placement, ["hidden_states"] if given.enable_return_hidden_states else [])
     dump("traced", graph)

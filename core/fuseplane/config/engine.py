@@ -103,6 +103,9 @@ class EngineSettings(vllm.VllmSettings):
     )
     without: list[str] = Field([], description="vendor libraries to treat as not installed")
     tensor_parallel_size: int = Field(1, ge=1, le=1024, description="devices that share the model, each with a process")
+    pipeline_parallel_size: int = Field(1, ge=1, le=256, description="stages that each run a part of the layers")
+    data_parallel_size: int = Field(1, ge=1, le=1024, description="replicas of the model, which share the requests")
+    enable_expert_parallel: bool = Field(False, description="give each rank whole experts, not a slice of every one")
     distributed_executor_backend: Literal["mp", "ray"] = Field(
         "mp", description="where those run: this machine, or a Ray cluster"
     )

@@ -54,10 +54,6 @@ def _flags(names: str, remedy: str | None = None, *harmless: Any) -> dict[str, A
     }
 
 
-def _parallelism(kind: str, names: str) -> dict[str, Absent]:
-    return _flags(names, f"there is no {kind} parallelism, so use tensor_parallel_size", 1, "1")
-
-
 _LEAVE_OUT = "leave it out"
 _TEXT_ONLY = "send only text"
 _NO_PROCESSORS = "logit_bias, bad_words, allowed_token_ids or structured_outputs"
@@ -71,7 +67,7 @@ ENGINE_AND_SERVER = {
         data-parallel-backend= data-parallel-rpc-port= disable-async-output-proc disable-cascade-attn
         disable-chunked-mm-input disable-custom-all-reduce disable-fastapi-docs disable-frontend-multiprocessing
         disable-hybrid-kv-cache-manager disable-log-requests disable-mm-preprocessor-cache disable-sliding-window
-        enable-dbo enable-eplb enable-expert-parallel enable-log-outputs enable-log-requests enable-lora
+        enable-dbo enable-eplb enable-log-outputs enable-log-requests enable-lora
         enable-mm-embeds enable-prompt-adapter enable-prompt-embeds enable-prompt-tokens-details
         enable-request-id-headers enable-server-load-tracking enable-sleep-mode enable-ssl-refresh
         enable-tokenizer-info-endpoint eplb-config= expert-placement-strategy= fully-sharded-loras
@@ -88,10 +84,14 @@ ENGINE_AND_SERVER = {
         prefix-caching-hash-algo= profiler-config= pt-load-map-location= ray-workers-use-nsight
         safetensors-load-strategy= show-hidden-metrics-for-version= skip-mm-profiling
         stream-interval= trust-request-chat-template use-tqdm-on-load use-v2-block-manager uvicorn-log-level="""),
-    **_parallelism("pipeline", "pipeline-parallel-size="),
-    **_parallelism("data", "data-parallel-size= data-parallel-size-local="),
-    **_parallelism("context", "decode-context-parallel-size= prefill-context-parallel-size="),
-    **_flags("nnodes=", "to span several hosts, use distributed_executor_backend=ray", 1, "1"),
+    **_flags(
+        "decode-context-parallel-size= prefill-context-parallel-size=",
+        "there is no context parallelism, so use tensor_parallel_size",
+        *(1, "1"),
+    ),
+    **_flags(
+        "nnodes= data-parallel-size-local=", "to span several hosts, use distributed_executor_backend=ray", 1, "1"
+    ),
     **_flags(
         """data-parallel-rank= data-parallel-start-rank= data-parallel-hybrid-lb data-parallel-external-lb node-rank=
         headless""",
