@@ -133,10 +133,12 @@ def test_a_head_that_is_right_saves_steps(make_llm, oracles):
 
 @pytest.mark.parametrize(("name", "num_tables"), [("deepseek_v3", 2), ("eagle3", 3), slow("bare", 2)])
 def test_the_models_embedding_and_output_layer_count_once(make_llm, oracles, monkeypatch, name, num_tables):
-    from fuseplane.worker import rank
+    from fuseplane.loading import weight_cache
 
-    oracle, loaded, load = oracles(name), [], rank.load_weights
-    monkeypatch.setattr(rank, "load_weights", lambda weights, *more: loaded.extend(weights) or load(weights, *more))
+    oracle, loaded, load = oracles(name), [], weight_cache.load_weights
+    monkeypatch.setattr(
+        weight_cache, "load_weights", lambda weights, *more: loaded.extend(weights) or load(weights, *more)
+    )
     memory = make_llm(oracle.model, speculative_config=oracle.config).engine.core.memory
     assert sum(getattr(one, "role", None) in ("embedding", "head") for one in loaded) == num_tables
     assert sum(one.num_bytes for one in loaded) == pytest.approx(memory.weight_bytes, rel=0.02)

@@ -1,6 +1,6 @@
 """Linear layers and embeddings on repacked weights (linear.cpp)."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any, cast
 
@@ -16,6 +16,7 @@ from fuseplane.backend import (
     PackedLinear,
     QuantScheme,
     Runtime,
+    Saved,
     Site,
     TensorSpec,
 )
@@ -35,19 +36,26 @@ Activation = str | ops.ClampedGate | None
 class Panels(PackedLinear):
     """The only copy of a weight. `in_integers` rounds each run of 32 activations to int8 for the matmul."""
 
-    def __init__(
-        self,
+    def __init__(self, spec: LinearWeight, saved: Sequence[Any], runtime: Runtime) -> None:
+        super().__init__(spec)
+        self.runtime = cast(CpuRuntime, runtime)
+        self.in_integers, self.order, self.fields = saved[0], saved[1], tuple(saved[2:])
+
+    @classmethod
+    def packed(
+        cls,
         spec: LinearWeight,
         parts: Iterable[LinearTensors],
         runtime: Runtime,
         in_integers: bool = False,
         in_fixed_point: bool = False,
-    ) -> None:
-        super().__init__(spec)
-        self.runtime = cast(CpuRuntime, runtime)
-        self.in_integers = in_integers
-        self.order: Tensor | None = None
-        self.fields = pack(spec, self._noting_order(parts), self.runtime, in_fixed_point)
+    ) -> "Panels":
+        panels = cls(spec, (in_integers, None), runtime)
+        panels.fields = pack(spec, panels._noting_order(parts), panels.runtime, in_fixed_point)
+        return panels
+
+    def saved(self) -> Saved:
+        return self.in_integers, self.order, *self.fields
 
     def __call__(self, x: Tensor, out_dtype: torch.dtype) -> Tensor:
         return self._product(x, out_dtype)
@@ -220,13 +228,13 @@ def _declines_fixed_point(device: Device, weight: LinearWeight) -> str | None:
 
 
 def linear_kernels(device: Device) -> list[LinearKernel]:
-    integers = partial(Panels, in_integers=True), partial(_declines_integers, device)
-    kernel = partial(LinearKernel, serves_embeddings=True, serves_experts=True, is_invariant=True)
-    fixed = partial(Panels, in_fixed_point=True), partial(_declines_fixed_point, device)
+    integers = partial(Panels.packed, in_integers=True), partial(_declines_integers, device)
+    kernel = partial(LinearKernel, serves_embeddings=True, serves_experts=True, is_invariant=True, restore=Panels)
+    fixed = partial(Panels.packed, in_fixed_point=True), partial(_declines_fixed_point, device)
     return [
         kernel(INTEGER_NAME, *integers, priority=1, consumes=_int8_activations),
-        kernel(FIXED_NAME, *fixed, priority=1, serves_embeddings=False),
-        kernel(NAME, Panels, _declines_weight),
+        kernel(FIXED_NAME, *fixed, priority=1, serves_embeddings=False, restore=None),  # its panels hold addresses
+        kernel(NAME, Panels.packed, _declines_weight),
     ]
 
 

@@ -5,7 +5,7 @@ from fuseplane.backend.formats import CheckpointFormat, Projection, TensorStore
 from fuseplane.backend.fusion import Cell, Fusion, Needs, TokenRange
 from fuseplane.backend.hooks import INTERFACE_VERSION, hookimpl
 from fuseplane.backend.kernels import Kernel, Site
-from fuseplane.backend.linear import HeadWeight, InputScale, LinearKernel, LinearWeight, PackedLinear
+from fuseplane.backend.linear import HeadWeight, InputScale, LinearKernel, LinearWeight, PackedLinear, Saved
 from fuseplane.backend.output_formats import LiteralArguments, ReasoningFormat, TaggedArguments, ToolFormat
 from fuseplane.backend.parallel import Axis, Communicator, Cut, Group, Pending, Placement
 from fuseplane.backend.platform import Default, Device, Peaks, Platform, Runtime, Setup, Unavailable
@@ -67,6 +67,7 @@ __all__ = [
     "Replay",
     "Runtime",
     "Sampling",
+    "Saved",
     "Settings",
     "SettingsError",
     "Setup",

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeAlias
 
 from fuseplane.backend.formats import Role
 from fuseplane.backend.kernels import accept_all
@@ -15,6 +15,8 @@ from fuseplane.backend.quantization import LinearTensors, QuantScheme, WeightSch
 
 if TYPE_CHECKING:
     import torch
+
+Saved: TypeAlias = "Sequence[torch.Tensor | float | None]"  # a packed weight's fields. Its tensors are in host memory
 
 
 @dataclass(frozen=True)
@@ -102,6 +104,10 @@ class PackedLinear(ABC):
         """One expert's matmul, quantising `x` if the kernel does so. Only one that sets `serves_experts` is asked."""
         raise NotImplementedError(f"{type(self).__name__} must define `expert`")
 
+    def saved(self) -> Saved:
+        """What the weight cache keeps on disk, with no addresses in it. Only a kernel that has `restore` is asked."""
+        raise NotImplementedError(f"{type(self).__name__} must define `saved`")
+
 
 def weight_only(_: LinearWeight) -> None:
     """The default for `consumes`."""
@@ -126,6 +132,7 @@ class LinearKernel:
     aligned_width: Callable[[LinearWeight], int] = unpadded  # it is padded to this too, where fuse_act_padding is on
     padded_bytes: Callable[[LinearWeight], int] = lambda _: 0  # what its layout takes beyond `num_bytes`
     packs_on_device: bool = False  # `pack` also takes tensors that are already on the device, as dummy weights then are
+    restore: Callable[[LinearWeight, Saved, Runtime], PackedLinear] | None = None  # from `saved`, mapped from the disk
     serves_uint: bool = False  # only then is it offered weights of uint4, uint5 or uint6
 
     def refusal(self, weight: LinearWeight) -> str | None:

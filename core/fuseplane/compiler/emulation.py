@@ -57,7 +57,9 @@ class OnReferences(Interpreted):
         return REFERENCE_ATTENTION
 
     def linear(self, chosen: LinearKernel) -> LinearKernel:
-        return replace(chosen, pack=lambda spec, parts, on: ReferenceLinear(spec, parts, on, chosen.consumes(spec)))
+        return replace(
+            chosen, pack=lambda spec, parts, on: ReferenceLinear(spec, parts, on, chosen.consumes(spec)), restore=None
+        )
 
     def kernel(self, chosen: Kernel, op: Op) -> Kernel:
         return replace(chosen, load=lambda *_: op.reference)

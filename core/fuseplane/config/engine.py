@@ -76,6 +76,9 @@ class EngineSettings(vllm.VllmSettings):
         "recompute", description="whether a preempted sequence's KV cache is recomputed, or swapped to the host"
     )
     swap_space: float = Field(4, ge=0, le=1 << 20, description="GiB of host memory for swapped blocks")
+    weight_cache_space: float | None = Field(
+        None, ge=0, le=1 << 20, description="GiB of disk for repacked weights; by default a tenth of it; 0 keeps none"
+    )
 
     # Batching.
     max_num_seqs: int = Field(256, ge=1, le=1 << 16, description="most sequences running at once")

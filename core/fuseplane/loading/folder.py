@@ -42,6 +42,11 @@ class ModelFiles(ABC):
             ) from None
         return path
 
+    @property
+    def found(self) -> list[Path]:
+        """Every file found so far, in that order."""
+        return list(self._versions)
+
     @contextmanager
     def unchanged(self, *paths: Path) -> Iterator[None]:
         """Raises on leaving if any of these files, or by default any found so far, has changed.

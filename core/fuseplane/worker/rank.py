@@ -13,7 +13,8 @@ from fuseplane.compiler.planning import make_plan
 from fuseplane.config import EngineSettings
 from fuseplane.loading.description import ModelDescription
 from fuseplane.loading.sources import Source
-from fuseplane.loading.weights import Weight, load_weights, stored_weights
+from fuseplane.loading.weight_cache import WeightCache
+from fuseplane.loading.weights import Weight, stored_weights
 from fuseplane.plugins import Plugins
 from fuseplane.worker.memory import MemoryPlan, add_cache, memory_before_cache
 from fuseplane.worker.runner import Runner
@@ -34,6 +35,7 @@ class Rank:
         self.runtime = plan.target.new_runtime(self._device)
         self.runtime.settings = plan.settings
         self._cache = plan.new_cache(self.runtime)
+        self._weight_cache = WeightCache(plan.settings, model, plugins)
 
     def plan_memory(self, group: Group | None = None) -> MemoryPlan:
         """One of several ranks measures its device only if it has its group, for that takes memory too."""
@@ -78,7 +80,7 @@ class Rank:
             if plan.cache.fp8:
                 cache.scales = [source.cache_scales(layer.module) for layer in plan.cache.layers]
             lacking = [weight for weight in plan.weights if weight not in weights]
-            weights |= load_weights(lacking, source, plan.linear_kernel, runtime)
+            weights |= self._weight_cache.load(lacking, source, plan.linear_kernel, runtime)
             cache.allocate(memory.num_blocks * len(memory.windows), memory.num_swap_blocks * len(memory.windows))
             vocab_size = self._model.config.vocab_size
             staging = Staging(plan.cache, len(memory.windows), vocab_size, runtime, memory.num_state_slots)
