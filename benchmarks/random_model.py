@@ -30,6 +30,11 @@ SHAPES: dict[str, dict[str, Any]] = {
         "num_hidden_layers": 18, "layer_types": (["sliding_attention"] * 5 + ["full_attention"]) * 3,
         "num_attention_heads": 4, "num_key_value_heads": 1, "head_dim": 256, "sliding_window": 512,
     },
+    "MoE-1B-A400M": {  # the sizes of Granite 3's, in a Qwen3-MoE
+        "model_type": "qwen3_moe", "vocab_size": 49152, "hidden_size": 1024, "moe_intermediate_size": 512,
+        "num_hidden_layers": 24, "num_experts": 32, "num_experts_per_tok": 8, "norm_topk_prob": True,
+        "num_attention_heads": 16, "num_key_value_heads": 8, "head_dim": 64,
+    },
 }  # fmt: skip
 SHARED = {"tie_word_embeddings": True, "max_position_embeddings": 32768, "bos_token_id": 1, "eos_token_id": 2}
 

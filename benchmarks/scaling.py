@@ -14,7 +14,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from race import SMALL_MODEL, machine_limits
+from race import SMALL_MODEL
+from roofline import machine_limits
 
 from fuseplane import LLM, AsyncLLM, SamplingParams, TokensPrompt
 from fuseplane.frontend.llm_engine import LLMEngine
@@ -149,7 +150,7 @@ def bandwidth(model: str) -> None:
             shares = []
             for _ in range(5):
                 limits, read = machine_limits(), 128 * llm.engine.local.memory.weight_bytes / generate(llm, 1, 1, 128)
-                shares.append((read / 1e9, read / limits[0] if limits else 0))
+                shares.append((read / 1e9, read / limits["bandwidth"] if limits else 0))
             rate, share = map(statistics.median, zip(*shares, strict=True))
             print(
                 f"{quantization or '16-bit'} at batch 1 reads its weights at {rate:.1f} GB/s, {share:.0%} of the limit"
