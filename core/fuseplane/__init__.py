@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from fuseplane.engine_args import AsyncEngineArgs as AsyncEngineArgs
     from fuseplane.engine_args import EngineArgs as EngineArgs
     from fuseplane.errors import FuseplaneError as FuseplaneError
+    from fuseplane.inputs import LoRARequest as LoRARequest
     from fuseplane.inputs import TextPrompt as TextPrompt
     from fuseplane.inputs import TokensPrompt as TokensPrompt
     from fuseplane.llm import LLM as LLM
@@ -30,6 +31,7 @@ _MODULES = {
     "EngineArgs": "engine_args",
     "FuseplaneError": "errors",
     "LLM": "llm",
+    "LoRARequest": "inputs",
     "RequestOutput": "outputs",
     "RequestOutputKind": "outputs",
     "SamplingParams": "sampling_params",

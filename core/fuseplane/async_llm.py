@@ -16,7 +16,7 @@ from fuseplane.frontend.engine_thread import EngineThread, OutputCollector
 from fuseplane.frontend.forking import require_owner
 from fuseplane.frontend.output_check import checked
 from fuseplane.frontend.request import Request
-from fuseplane.inputs import Prompt
+from fuseplane.inputs import LoRARequest, Prompt
 from fuseplane.outputs import RequestOutput, RequestOutputKind
 from fuseplane.sampling_params import SamplingParams
 from fuseplane.text.tokenizer import Tokenizer
@@ -42,6 +42,7 @@ class AsyncLLM:
         sampling_params: SamplingParams | None = None,
         request_id: str | None = None,
         *,
+        lora_request: LoRARequest | None = None,
         priority: int = 0,
         **vllm_arguments: Any,
     ) -> AsyncGenerator[RequestOutput, None]:
@@ -52,7 +53,10 @@ class AsyncLLM:
         require_owner(self._pid)  # a forked child's executor may have no threads
         check_call(vllm_arguments)
         params = SamplingParams() if sampling_params is None else sampling_params
-        request = await asyncio.to_thread(self._thread.engine.inputs.make_request, prompt, params, priority=priority)
+        inputs = self._thread.engine.inputs
+        request = await asyncio.to_thread(
+            lambda: inputs.make_request(prompt, params, priority=priority, lora=inputs.lora_for(lora_request))
+        )
         if request_id is not None:
             request.request_id = request_id
         async with aclosing(run_requests(self._thread, [request], request.params.output_kind)) as outputs:

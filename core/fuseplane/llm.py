@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from itertools import zip_longest
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from tqdm.auto import tqdm
 
@@ -20,13 +20,17 @@ from fuseplane.frontend.forking import note_thread_pool, require_owner
 from fuseplane.frontend.llm_engine import LLMEngine
 from fuseplane.frontend.output_check import final_output
 from fuseplane.frontend.request import Request
-from fuseplane.inputs import Prompt
+from fuseplane.inputs import LoRARequest, Prompt
 from fuseplane.outputs import BeamSearchOutput, RequestOutput
 from fuseplane.sampling_params import BeamSearchParams, SamplingParams
 from fuseplane.text.chat import ChatPrompt, Message, is_batch
 from fuseplane.text.tokenizer import Tokenizer
 
+if TYPE_CHECKING:
+    from fuseplane.frontend.lora import LoadedLora
+
 Params = SamplingParams | Sequence[SamplingParams] | None
+LoRARequests = LoRARequest | Sequence[LoRARequest | None] | None
 
 
 class LLM:
@@ -55,12 +59,13 @@ class LLM:
         sampling_params: Params = None,
         *,
         use_tqdm: bool = True,
+        lora_request: LoRARequests = None,
         priority: int | Sequence[int] | None = None,
         **vllm_arguments: Any,
     ) -> list[RequestOutput]:
         """One output for each prompt, in order. If any prompt is refused, none is started."""
         check_call(vllm_arguments)
-        return self._run(_listed(prompts), sampling_params, use_tqdm, priority)
+        return self._run(_listed(prompts), sampling_params, use_tqdm, priority, lora_request)
 
     def chat(
         self,
@@ -68,6 +73,7 @@ class LLM:
         sampling_params: Params = None,
         use_tqdm: bool = True,
         *,
+        lora_request: LoRARequests = None,
         chat_template: str | None = None,
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
@@ -100,19 +106,22 @@ class LLM:
             use = ToolUse()  # a template may take tools in a form of its own, whose calls then stay in the content
         pairs = zip(conversations, each, strict=True)
         prompts = [self.engine.inputs.chat_prompt(*pair, use, **options) for pair in pairs]
-        return self._run(prompts, sampling_params, use_tqdm, priority, cache_salt)
+        return self._run(prompts, sampling_params, use_tqdm, priority, lora_request, cache_salt)
 
     def beam_search(
         self,
         prompts: Prompt | Sequence[Prompt],
         params: BeamSearchParams,
         use_tqdm: bool = False,
+        lora_request: LoRARequests = None,
         **vllm_arguments: Any,
     ) -> list[BeamSearchOutput]:
         check_call(vllm_arguments)
         if not isinstance(params, BeamSearchParams):
             raise RequestError("beam_search takes a BeamSearchParams; import it from fuseplane")
-        searches = [BeamSearch(self.engine, prompt, params) for prompt in _listed(prompts)]
+        listed = _listed(prompts)
+        pairs = zip(listed, self._loras(lora_request, len(listed)), strict=True)
+        searches = [BeamSearch(self.engine, prompt, params, lora) for prompt, lora in pairs]
         self._take_turn(lambda engine: _run_searches(engine, searches, params.max_tokens, use_tqdm))
         return [search.output() for search in searches]
 
@@ -153,20 +162,28 @@ class LLM:
         given: Params,
         use_tqdm: bool,
         priorities: int | Sequence[int] | None,
+        lora_requests: LoRARequests,
         cache_salt: str | None = None,
     ) -> list[RequestOutput]:
         each = _one_each(SamplingParams() if given is None else given, len(prompts), "sets of parameters")
         ranks = _one_each(0 if priorities is None else priorities, len(prompts), "priorities")
-        requests = []
-        for index, (prompt, params, priority) in enumerate(zip(prompts, each, ranks, strict=True)):
+        requests, loras = [], self._loras(lora_requests, len(prompts))
+        for index, (prompt, params, priority, lora) in enumerate(zip(prompts, each, ranks, loras, strict=True)):
             try:
                 requests.append(
-                    self.engine.inputs.make_request(prompt, params, cache_salt=cache_salt, priority=priority)
+                    self.engine.inputs.make_request(prompt, params, cache_salt=cache_salt, priority=priority, lora=lora)
                 )
             except RequestError as error:
                 raise type(error)(f"prompt {index}: {error}" if len(prompts) > 1 else str(error)) from None
         self._take_turn(lambda engine: _run_requests(engine, requests, use_tqdm))
         return [final_output(request) for request in requests]
+
+    def _loras(self, given: LoRARequests, num_prompts: int) -> "list[LoadedLora | None]":
+        """Each adapter is looked up once, so that a call sees one version of it."""
+        each = _one_each([given] * num_prompts if isinstance(given, str) else given, num_prompts, "LoRA requests")
+        distinct = {repr(one): one for one in each}
+        loaded = {key: self.engine.inputs.lora_for(one) for key, one in distinct.items()}
+        return [loaded[repr(one)] for one in each]
 
     def _take_turn(self, work: Callable[[LLMEngine], None]) -> None:
         """Ctrl-C can land between any two lines, even in a clean-up, so the next call cleans up too.

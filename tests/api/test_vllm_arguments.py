@@ -25,8 +25,8 @@ def test_defaults_change_nothing(llm):
 @pytest.mark.parametrize(
     ("given", "cause"),
     [
-        ({"lora_request": object()}, "not supported by Fuseplane; merge the adapter"),
-        ({"lora_request": [None, "a"], "tokenization_kwargs": {"truncation": True}}, "lora_request.*tokenization_kw"),
+        ({"lora_request": object()}, "is invalid; give a LoRARequest"),
+        ({"prompt_text": "a", "tokenization_kwargs": {"truncation": True}}, "prompt_text.*tokenization_kw"),
         ({"lora_requests": None}, "did you mean lora_request"),
         ({"temperature": 0}, "go in SamplingParams"),
     ],

@@ -176,7 +176,7 @@ def test_a_file_reads_alike_however_it_was_saved(read, encoding):
     [
         (
             vllm.ENGINE_AND_SERVER,
-            {"headless": "Off", "nnodes": "1", "lora_modules": [""]},
+            {"headless": "Off", "nnodes": "1", "logits_processors": [""]},
             {"nnodes": 2, "task": "embed"},
         ),
         (

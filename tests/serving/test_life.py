@@ -29,7 +29,7 @@ def test_a_busy_port_fails_before_the_model_is_looked_at(command):
 @pytest.mark.parametrize(
     ("flags", "cause"),
     [
-        ("--lora-modules a=b c=d", "lora_modules is not supported by Fuseplane; merge"),
+        ("--lora-modules a=b c=d", "lora_modules needs an engine that takes adapters; add --enable-lora"),
         ("--served-modle-name a", "did you mean --served-model-name"),
         ("--tool-call-parser mistrel", "did you mean mistral"),
         ("--api-key=", "API key is empty"),

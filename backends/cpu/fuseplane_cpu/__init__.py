@@ -78,11 +78,22 @@ def fuseplane_linear_kernels(device: Device) -> Sequence[LinearKernel] | None:
 def fuseplane_kernels(device: Device) -> Sequence[Kernel] | None:
     if not has_kernels(device):
         return None
-    from fuseplane_cpu import activations, attention, collectives, experts, latent, linear, recurrent, rope, rowwise
+    from fuseplane_cpu import (
+        activations,
+        attention,
+        collectives,
+        experts,
+        latent,
+        linear,
+        lora,
+        recurrent,
+        rope,
+        rowwise,
+    )
 
     return [
         kernel
-        for module in (activations, attention, collectives, experts, latent, linear, recurrent, rope, rowwise)
+        for module in (activations, attention, collectives, experts, latent, linear, lora, recurrent, rope, rowwise)
         for kernel in module.KERNELS
     ]
 

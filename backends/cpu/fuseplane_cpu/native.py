@@ -1,6 +1,7 @@
 """Kernels that are nothing but native instructions, so that a step can be captured with them."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, cast
 
 import torch
@@ -19,7 +20,8 @@ def row_count(count: int) -> torch.Tensor:
 
 
 class NativeCall:
-    def __init__(self, encode: Encoder, site: Site, runtime: Runtime) -> None:
+    def __init__(self, encode: Encoder, site: Site, runtime: Runtime, overwrites: str | None = None) -> None:
+        self.overwrites = overwrites  # an argument whose memory may serve as the output
         self._encode = encode
         self._outputs = site.outputs
         self._runtime = cast(CpuRuntime, runtime)
@@ -43,8 +45,10 @@ class NativeCall:
         return outputs
 
 
-def native_kernel(name: str, op: Op, encode: Encoder, declines: Callable[[Site], str | None]) -> Kernel:
-    return Kernel(name, op.name, lambda site, runtime: NativeCall(encode, site, runtime), declines, is_invariant=True)
+def native_kernel(
+    name: str, op: Op, encode: Encoder, declines: Callable[[Site], str | None], overwrites: str | None = None
+) -> Kernel:
+    return Kernel(name, op.name, partial(NativeCall, encode, overwrites=overwrites), declines, is_invariant=True)
 
 
 def unless_one_format(*described: Any) -> str | None:

@@ -69,8 +69,12 @@ def _assign_buffers(program: Program) -> dict[Slot, torch.Tensor]:
     owned: set[Slot] = set()
     idle: defaultdict[TensorSpec, list[torch.Tensor]] = defaultdict(list)
     for call in program.calls:
+        reused = call.inputs[call.run.overwrites] if isinstance(call.run, NativeCall) and call.run.overwrites else None
         if call.is_view:
             buffers.update(zip(call.outputs, call(buffers), strict=True))
+        elif reused in owned and reused in call.releases:
+            buffers[call.outputs[0]] = buffers[reused]
+            owned ^= {reused, call.outputs[0]}
         else:
             owned.update(call.outputs)
             for slot in call.outputs:

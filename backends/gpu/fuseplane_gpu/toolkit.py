@@ -16,7 +16,8 @@ from shutil import which
 from fuseplane.backend import Device, Inductor, Unavailable
 from fuseplane_gpu import installed
 
-_SPARED = frozenset({"route", "head_linear"})  # Inductor would sort, and widen the weight at every step
+# Inductor would sort, widen the weight at every step, and run every adapter on every row.
+_SPARED = frozenset({"route", "head_linear", "lora"})
 
 
 @dataclass(frozen=True)

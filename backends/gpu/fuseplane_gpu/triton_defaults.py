@@ -110,6 +110,7 @@ def kernels(device: GpuDevice, attention: Sequence[AttentionBackend]) -> list[Ke
         ours("triton_layer_norm", "layer_norm", _IN + "indexer:layer_norm"),
         ours("triton_head_linear", "head_linear", _IN + "latent:load_head_linear"),
         ours("triton_experts", "experts", _IN + "experts:experts", packed_by("triton_experts")),
+        ours("triton_lora", "lora", _IN + "lora:load_lora"),
         ours("triton_route", "route", _IN + "routing:route"),
         ours("triton_sample", "sample", _IN + "sampling:sample"),
     ]

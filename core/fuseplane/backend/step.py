@@ -63,6 +63,9 @@ class Step:
     seq_count: torch.Tensor | None = None  # [1]: `num_seqs`, for kernels in a graph. An engine's step always has it
     transport: Transport | None = None  # if these tensors are on a device: what writes them
     states: States | None = None  # if the model has recurrent layers
+    # With enable_lora: the slot of each row's adapter, or -1.
+    lora_slots: torch.Tensor | None = None  # [tokens]
+    logit_lora_slots: torch.Tensor | None = None  # [rows]
 
     @property
     def on_host(self) -> Step:

@@ -121,6 +121,8 @@ def read_settings(
             model(**values)
         except SettingsError as error:
             causes.append(str(error))
+    if given.get("lora_modules") not in (None, [], [""]) and not given.get("enable_lora"):
+        causes.append("lora_modules needs an engine that takes adapters; add --enable-lora")
     if causes:
         raise SettingsError(". ".join(dict.fromkeys(causes)))
     return chosen

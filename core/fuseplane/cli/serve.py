@@ -16,7 +16,9 @@ def register(parser: Parser) -> None:
 def run(args: argparse.Namespace) -> None:
     # A deployment that sets vLLM's variable, or whose secret has come out empty, must not come up open to all.
     keys = [os.environ[name] for name in ("FUSEPLANE_API_KEY", "VLLM_API_KEY") if name in os.environ]
-    defaults = {"api_key": next(filter(None, keys), "")} if keys else None
+    defaults = {"api_key": next(filter(None, keys), "")} if keys else {}
+    if os.environ.get("VLLM_ALLOW_RUNTIME_LORA_UPDATING", "").strip().lower() in ("1", "true"):
+        defaults["allow_runtime_lora_updating"] = "true"
     own, engine = read_settings(args, ServerSettings, EngineSettings, defaults=defaults)
     settings = ServerSettings(**own)
     configure_logging()

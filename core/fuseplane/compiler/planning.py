@@ -63,6 +63,10 @@ def make_plan(
     selector = Selector(plugins, device, cache, settings)
     passes.cache_mla(graph, lambda node: selector.attention[selector.group_of(node)].chosen.expands_latents)
     passes.take_rows_before_norm(graph)
+    if settings.enable_lora:
+        from fuseplane.compiler.lora import insert_lora
+
+        insert_lora(graph, settings)
     dump("reordered", graph)
     check_op_names(settings.compilation_config, graph)
 

@@ -99,6 +99,17 @@ class EngineSettings(vllm.VllmSettings):
         description='speculative decoding: {"method": "ngram" or "mtp"}, or {"model": a draft model or EAGLE-3 head}',
     )
 
+    # LoRA.
+    enable_lora: bool = Field(False, description="let each request choose a LoRA adapter")
+    max_loras: int = Field(1, ge=1, le=1024, description="most adapters on the device, and so in one step")
+    max_lora_rank: int = Field(16, ge=1, le=1024, description="the largest rank that an adapter may have")
+    max_cpu_loras: int | None = Field(
+        None, ge=1, description="most adapters of LoRARequests that stay checked and copied; by default 32 or max_loras"
+    )
+    lora_target_modules: list[str] = Field(
+        [], description="the only modules that adapters may change, such as q_proj; by default all"
+    )
+
     # Platform and kernels.
     platform: str | None = Field(None, description="a name from `fuseplane backends`; by default detected")
     emulate: bool | Literal["kernels"] = Field(
@@ -139,7 +150,7 @@ class EngineSettings(vllm.VllmSettings):
         vllm.count
     )
     _paths = field_validator("model", "tokenizer", "download_dir", "chat_template", mode="before")(path_as_text)
-    _lists = field_validator("disabled_kernels", "without", mode="before")(comma_separated)
+    _lists = field_validator("disabled_kernels", "without", "lora_target_modules", mode="before")(comma_separated)
     _groups = field_validator("kernel_config", mode="before")(nested_settings)
 
     @model_validator(mode="before")

@@ -57,7 +57,6 @@ def _flags(names: str, remedy: str | None = None, *harmless: Any) -> dict[str, A
 _LEAVE_OUT = "leave it out"
 _TEXT_ONLY = "send only text"
 _NO_PROCESSORS = "logit_bias, bad_words, allowed_token_ids or structured_outputs"
-_NO_ADAPTERS = "merge the adapter into the model's weights"
 
 # Settings.
 ENGINE_AND_SERVER = {
@@ -67,7 +66,7 @@ ENGINE_AND_SERVER = {
         data-parallel-backend= data-parallel-rpc-port= disable-async-output-proc disable-cascade-attn
         disable-chunked-mm-input disable-custom-all-reduce disable-fastapi-docs disable-frontend-multiprocessing
         disable-hybrid-kv-cache-manager disable-log-requests disable-mm-preprocessor-cache disable-sliding-window
-        enable-dbo enable-eplb enable-log-outputs enable-log-requests enable-lora
+        enable-dbo enable-eplb enable-log-outputs enable-log-requests
         enable-mm-embeds enable-prompt-adapter enable-prompt-embeds enable-prompt-tokens-details
         enable-request-id-headers enable-server-load-tracking enable-sleep-mode enable-ssl-refresh
         enable-tokenizer-info-endpoint eplb-config= expert-placement-strategy= fully-sharded-loras
@@ -75,8 +74,8 @@ ENGINE_AND_SERVER = {
         ignore-patterns= interleave-mm-strings kv-cache-metrics kv-offloading-backend= kv-offloading-size=
         kv-sharing-fast-prefill language-model-only limit-mm-per-prompt= log-config-file= log-error-stack
         logits-processor-pattern= long-prefill-token-threshold= lora-dtype= mamba-block-size= mamba-cache-dtype=
-        mamba-cache-mode= mamba-ssm-cache-dtype= master-addr= master-port= max-cpu-loras= max-cudagraph-capture-size=
-        max-log-len= max-long-partial-prefills= max-lora-rank= max-loras= max-num-partial-prefills=
+        mamba-cache-mode= mamba-ssm-cache-dtype= master-addr= master-port= max-cudagraph-capture-size=
+        max-log-len= max-long-partial-prefills= lora-extra-vocab-size= specialize-active-lora max-num-partial-prefills=
         max-num-queued-tokens= max-parallel-loading-workers= max-seq-len-to-capture= media-io-kwargs=
         mm-encoder-attn-backend= mm-encoder-tp-mode= mm-processor-cache-gb= mm-processor-cache-type=
         mm-processor-kwargs= model-loader-extra-config= moe-backend= num-lookahead-slots=
@@ -98,7 +97,7 @@ ENGINE_AND_SERVER = {
         "to span several hosts, use distributed_executor_backend=ray",
     ),
     **_flags("cpu-offload-gb=", "weights stay on the device; use quantization or tensor_parallel_size to make room"),
-    **_flags("lora-modules= default-mm-loras=", _NO_ADAPTERS),
+    **_flags("default-mm-loras= enable-tower-connector-lora", "only adapters of a text model are served"),
     **_flags("task= runner= convert=", "only models that generate text are served", "auto", "generate"),
     **_flags("pooler-config= io-processor-plugin= omni", "only models that generate text are served"),
     # Mistral's own files are another copy of the model whose files in transformers' format lie beside them.
@@ -143,7 +142,7 @@ PASSES = _names("eliminate_noops enable_noop fuse_minimax_qk_norm")
 # Their flags take several values.
 LISTS = (
     *("allowed_media_domains", "cuda_graph_sizes", "cudagraph_capture_sizes", "ignore_patterns"),
-    *("logits_processors", "lora_modules"),
+    *("logits_processors",),
 )
 
 # Python's arguments.
@@ -161,7 +160,7 @@ SAMPLING_FIELDS = {
 PROMPT_ENTRIES = _names("multi_modal_data multi_modal_uuids mm_processor_kwargs", _TEXT_ONLY, {})
 _CALL = {
     **_names("priority trace_headers data_parallel_rank concurrency_limit"),
-    **_names("lora_request prompt_adapter_request", _NO_ADAPTERS, {}),
+    **_names("prompt_adapter_request", "only LoRA adapters are served, through lora_request", {}),
     **_names("guided_options_request", "use SamplingParams(structured_outputs=...)", {}),
     **_names("mm_processor_kwargs", _TEXT_ONLY, {}),
     **_names("tokenization_kwargs", "use SamplingParams(truncate_prompt_tokens=...), or give prompt_token_ids", {}),
@@ -193,7 +192,7 @@ GENERATION_FIELDS = {
     **_names("return_tokens_as_token_ids", "use return_token_ids"),
     **_names("return_prompt_text", "use return_token_ids and /detokenize"),
     **_names("prompt_embeds multi_modal_data images image_data audio_data video_data", _TEXT_ONLY),
-    **_names("lora_path lora_request lora", _NO_ADAPTERS),
+    **_names("lora_path lora_request lora", "give the adapter's name as model"),
     **_names("guided_whitespace_pattern thinking_token_budget repetition_detection watermarking", _LEAVE_OUT),
     **_names("kv_transfer_params ec_transfer_params vllm_xargs", _LEAVE_OUT, {}),
     **_names("max_new_tokens max_output_tokens max_completion_tokens n_predict num_predict", "use max_tokens"),
@@ -252,7 +251,7 @@ def check_call(given: Mapping[str, Any]) -> None:
     """For the keywords that `generate`, `chat` or `beam_search` does not name itself."""
     for name in given:
         if name not in _CALL:
-            known = [*_CALL, "sampling_params", "use_tqdm", "chat_template_kwargs"]
+            known = [*_CALL, "lora_request", "sampling_params", "use_tqdm", "chat_template_kwargs"]
             remedy = suggest(name, known, "sampling settings go in SamplingParams", cutoff=0.8)
             raise RequestError(f"{name} is not an argument of this call; {remedy}")
     if cause := refusal(given, _CALL):

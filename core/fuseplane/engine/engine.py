@@ -3,7 +3,7 @@
 import time
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, chain
 from math import isnan
 from operator import attrgetter
 from typing import TYPE_CHECKING, cast
@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from fuseplane.compiler.lower import LoweringReport
 from fuseplane.compiler.plan import Plan
 from fuseplane.engine.generation import Generation, RequestState
+from fuseplane.engine.lora_slots import LoraSlots
 from fuseplane.engine.messages import EngineInfo, NewRequest, Prefill, Update
 from fuseplane.engine.scheduler import Batch, Scheduler
 from fuseplane.engine.sequence import Sequence
@@ -70,12 +71,13 @@ class Engine:
 
     @property
     def has_work(self) -> bool:
-        return self.scheduler.has_work
+        return self.scheduler.has_work or bool(self._loras.waiting)
 
     def add(self, request: NewRequest) -> None:
         parent = None if request.parent is None else self._requests[request.parent].generations[0]
         self._requests[request.number] = state = RequestState(request)
-        self._start_generation(state, parent)
+        if request.lora is None or self._loras.enter(request.lora, state):
+            self._start_generation(state, parent)
 
     def stop(self, number: int, completion: int) -> None:
         """End one completion, as a stop string does. It may have ended already."""
@@ -86,6 +88,7 @@ class Engine:
     def abort(self, number: int) -> None:
         """End a request at any stage, and free its blocks. It may have ended already."""
         state = self._requests.pop(number, None)
+        self._loras.leave(number)
         for generation in list(state.generations.values()) if state else ():
             generation.finish_reason = "abort"
             self._remove(generation)
@@ -97,6 +100,7 @@ class Engine:
         self.scheduler = Scheduler(self._settings, *sizes, self._stats, num_state_slots=memory.num_state_slots)
         self._table_rows = TableRows(len(memory.windows))
         self._requests: dict[int, RequestState] = {}
+        self._loras = LoraSlots(self._settings.max_loras)
         self._in_flight: _InFlightBatch | None = None  # started ahead, and for the next call to finish
         if self.proposer:
             self.proposer.reset()
@@ -110,6 +114,8 @@ class Engine:
     def step(self) -> list[Update]:
         """Run one batch."""
         begin = time.monotonic()
+        if self._loras.waiting and (failed := self._admit_loras()):
+            return failed
         batch, self._in_flight = self._in_flight or self._start_batch({}), None
         if batch is None:
             assert not self.has_work, "the scheduler is stuck"
@@ -131,6 +137,8 @@ class Engine:
         samplers = [one.sampler for one in sampled]
         head = self.proposer.head_step(batch) if self.proposer else None
         data = step_data(batch, samplers, self._table_rows, self._settings.block_size)
+        if self._settings.enable_lora:
+            data = self._loras.add_to(data, batch)
         return self.runner.execute(data._replace(head=head) if head else data)
 
     def wake(self) -> None:
@@ -144,7 +152,7 @@ class Engine:
         """A server asks after every step, and `dataclasses.replace` would take several times as long."""
         scheduler, stats = self.scheduler, EngineStats.__new__(EngineStats)
         stats.__dict__ = self._stats.__dict__.copy()
-        stats.num_running, stats.num_waiting = len(scheduler.running), len(scheduler.waiting)
+        stats.num_running, stats.num_waiting = len(scheduler.running), len(scheduler.waiting) + len(self._loras.waiting)
         stats.num_held_blocks = -(-scheduler.blocks.pool.num_held // len(self.memory.windows))
         if scheduler.blocks.states:
             stats.num_held_state_slots = scheduler.blocks.states.pool.num_held
@@ -157,6 +165,17 @@ class Engine:
         del self.runner
         if self.proposer:
             self.proposer.close()
+
+    def _admit_loras(self) -> list[Update]:
+        """Start the requests whose adapters have got a slot. Returns the updates of those that fail instead."""
+        failed = []
+        for state, error in self._loras.admit(chain(self.scheduler.running, self.scheduler.waiting)):
+            if error:
+                request = self._requests.pop(state.request.number).request
+                failed += [Update(request.number, index, [], "error", error) for index in range(request.params.n)]
+            else:
+                self._start_generation(state, None)
+        return failed
 
     def _start_batch(self, carried: dict[Sequence, int]) -> _InFlightBatch | None:
         batch = self.scheduler.schedule()
@@ -291,6 +310,7 @@ class Engine:
 
     def _retire(self, generation: Generation, now: float) -> None:
         state, request = generation.state, generation.request
+        self._loras.leave(request.number)
         if state.num_started < request.params.n:
             self._start_generation(state, None if generation.error else generation)
         if request.keeps_blocks and not generation.error:

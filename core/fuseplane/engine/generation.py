@@ -16,6 +16,7 @@ class RequestState:
     request: NewRequest
     generations: dict[int, "Generation"] = field(default_factory=dict)  # by index: those that the scheduler has
     num_started: int = 0
+    lora_slot: int = -1
     first_token_time: float | None = None
     prompt_logprobs: list[Logprobs] = field(default_factory=list)
 
@@ -27,9 +28,10 @@ class Generation(Sequence):
         request = state.request
         params, prompt = request.params, request.prompt_token_ids
         scores_prompt = params.prompt_logprobs is not None and not index
-        super().__init__(prompt, request.arrival_time, scores_prompt, root_key(request.cache_salt))
+        key = root_key(request.cache_salt, request.lora.key if request.lora else None)
+        super().__init__(prompt, request.arrival_time, scores_prompt, key)
         self.state, self.request, self.index = state, request, index
-        self.priority = request.priority
+        self.priority, self.lora_slot = request.priority, state.lora_slot
         self.fork_position = len(prompt) - 1 if params.n > 1 else 0
         self.num_generated = 0
         self.reads_outputs = params.logprobs is not None or params.return_hidden_states  # besides its tokens

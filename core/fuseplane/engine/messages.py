@@ -44,6 +44,14 @@ class Suppression:
         return frozenset(endings) | self.first if is_first else frozenset(endings)
 
 
+class LoraFile(NamedTuple):
+    """A checked copy of a LoRA adapter, on the engine's machine."""
+
+    name: str
+    path: str
+    key: str  # it differs if the name or the weights do
+
+
 @dataclass
 class NewRequest:
     """It has passed every check."""
@@ -60,6 +68,7 @@ class NewRequest:
     token_filter: TokenFilter | None = None
     priority: int = 0  # the lower, the more urgent
     cache_salt: str | None = None
+    lora: LoraFile | None = None
     keeps_blocks: bool = False  # after it finishes, until it is aborted, so that other requests can fork from it
     parent: int | None = None  # a finished request that keeps its blocks, and which this prompt continues
 

@@ -45,6 +45,7 @@ class Sequence:
         self.priority = 0  # the lower, the more urgent. It is set before the sequence is queued
         self.scheduled_time = 0.0  # when it first ran
         self.root_key = root_key
+        self.lora_slot = -1  # of its adapter, if it has one
         self.block_tables: list[BlockTable] = []  # one for each cache group, while it holds any block
         self.is_swapped = False  # its tables name blocks of the swap space
         self.state_table = StateTable()

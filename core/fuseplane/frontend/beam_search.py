@@ -1,6 +1,7 @@
 """Beam search. Each beam is a one-token request that forks from its parent's blocks."""
 
 from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
 from fuseplane.frontend.llm_engine import LLMEngine
 from fuseplane.frontend.request import Request
@@ -8,14 +9,19 @@ from fuseplane.inputs import Prompt
 from fuseplane.outputs import BeamSearchOutput, BeamSearchSequence, FinishReason, Logprobs
 from fuseplane.sampling_params import BeamSearchParams, SamplingParams
 
+if TYPE_CHECKING:
+    from fuseplane.frontend.lora import LoadedLora
+
 
 class BeamSearch:
     """One prompt's search. Making one only checks the prompt."""
 
-    def __init__(self, engine: LLMEngine, prompt: Prompt, params: BeamSearchParams) -> None:
+    def __init__(
+        self, engine: LLMEngine, prompt: Prompt, params: BeamSearchParams, lora: "LoadedLora | None" = None
+    ) -> None:
         self._engine, self._params = engine, params
         self._whole = engine.inputs.make_request(
-            prompt, SamplingParams(max_tokens=params.max_tokens, ignore_eos=params.ignore_eos)
+            prompt, SamplingParams(max_tokens=params.max_tokens, ignore_eos=params.ignore_eos), lora=lora
         )
         if self._whole.limit_error:  # some beam always goes on to the last step
             raise self._whole.limit_error
@@ -46,7 +52,11 @@ class BeamSearch:
         count = 2 * self._params.beam_width + len(self._suppressed(beam))
         params = SamplingParams(temperature=0, max_tokens=1, logprobs=count, detokenize=False)
         request = self._engine.inputs.make_request(
-            {"prompt_token_ids": beam.tokens}, params, max_logprobs=count, cache_salt=self._whole.new.cache_salt
+            {"prompt_token_ids": beam.tokens},
+            params,
+            max_logprobs=count,
+            cache_salt=self._whole.new.cache_salt,
+            lora=self._whole.lora,
         )
         request.new.keeps_blocks, request.new.parent = True, parent
         self._engine.add(request)

@@ -19,7 +19,7 @@ from fuseplane.engine.token_filter import TokenFilter, token_bits
 from fuseplane.errors import CacheTooSmallError, RequestError
 from fuseplane.frontend.forking import require_owner
 from fuseplane.frontend.request import Request
-from fuseplane.inputs import Prompt
+from fuseplane.inputs import LoRARequest, Prompt
 from fuseplane.loading.files import open_model
 from fuseplane.sampling_params import SamplingParams, StructuredOutputsParams
 from fuseplane.structured.grammar import Grammar, Grammars
@@ -27,6 +27,7 @@ from fuseplane.text.chat import ChatPrompt, Message, read_template
 from fuseplane.text.tokenizer import Tokenizer, load_tokenizer
 
 if TYPE_CHECKING:
+    from fuseplane.frontend.lora import LoadedLora, Loras
     from fuseplane.loading.description import ModelDescription
     from fuseplane.parsing.chats import Chats, Turn
     from fuseplane.parsing.tools import ToolUse
@@ -81,6 +82,20 @@ class InputProcessor:
         self._last_resolved: _Resolved | None = None
         self._suppression = Suppression(model.suppressed_token_ids, model.begin_suppressed_token_ids, model.bad_words)
         self.eos_token_ids = eos_token_ids(model, tokenizer)
+        self.loras: Loras | None = None
+        if settings.enable_lora:
+            from fuseplane.frontend import lora
+
+            self.loras = lora.Loras(settings, model)
+
+    def lora_for(self, request: LoRARequest | None) -> LoadedLora | None:
+        if request is None:
+            return None
+        if not (isinstance(request, LoRARequest) and isinstance(request.lora_path, str | os.PathLike)):
+            raise RequestError(f"lora_request={request!r:.60} is invalid; give a LoRARequest(name, number, path)")
+        if self.loras is None:
+            raise RequestError("lora_request needs an engine that takes adapters; set enable_lora")
+        return self.loras.resolve(request)
 
     def default_params(self) -> SamplingParams:
         return SamplingParams(**self._defaults_for(SamplingParams()))
@@ -93,6 +108,7 @@ class InputProcessor:
         *,
         cache_salt: str | None = None,
         priority: int = 0,
+        lora: LoadedLora | None = None,
     ) -> Request:
         """Raises `RequestError`, and touches no state that another request depends on. Any thread may call it.
 
@@ -134,6 +150,7 @@ class InputProcessor:
             priority=_checked_priority(priority) if self._settings.scheduling_policy == "priority" else 0,
             cache_salt=None if cache_salt is None else str.__str__(cache_salt),  # not a type of the caller's own
             suppression=self._suppression,
+            lora=lora.file if lora else None,
         )
         return Request(
             request_id=str(new.number),
@@ -143,6 +160,7 @@ class InputProcessor:
             reading=reading,
             markup=markup,
             grammar=grammar,
+            lora=lora,
             starts_reply=isinstance(prompt, ChatPrompt) and prompt.starts_reply,
             limit_error=limit_error,
         )

@@ -13,6 +13,7 @@ from fuseplane.text.stream import TextStream
 from fuseplane.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
+    from fuseplane.frontend.lora import LoadedLora
     from fuseplane.parsing.parser import Reading
 
 
@@ -39,6 +40,7 @@ class Request:
     new: NewRequest  # what the engine is given
     eos_token_ids: Set[int]  # empty with ignore_eos
     grammar: Grammar | None = None
+    lora: "LoadedLora | None" = None  # it keeps the file that the engine reads
     starts_reply: bool = False  # the output is decoded as a text of its own
     reading: "Reading | None" = None  # for a chat
     markup: Mapping[str, int] = field(default_factory=dict)  # special tokens that stay in the text, for the parser

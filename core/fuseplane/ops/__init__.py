@@ -40,6 +40,7 @@ from fuseplane.ops.fused import (
     sparse_attention_quant,
 )
 from fuseplane.ops.latent import expanded_attention, head_linear, latent_attention, split_heads
+from fuseplane.ops.lora import lora
 from fuseplane.ops.moe import Activation, ClampedGate, Routing, experts, route, scale_by_expert
 from fuseplane.ops.paged import attention, rope_write_kv, rotary_embedding, write_kv
 from fuseplane.ops.quantization import dequantize, dequantize_weight, quantize, quantized_linear
@@ -84,6 +85,7 @@ __all__ = [
     "layer_norm",
     "linear",
     "linear_reduce_scatter",
+    "lora",
     "mamba2_scan",
     "multiply",
     "op",

@@ -9,9 +9,10 @@ from functools import cached_property, partial
 from typing import Any, TypeVar
 
 from fuseplane.async_llm import AsyncLLM, run_requests
-from fuseplane.errors import RequestError, suggest
+from fuseplane.errors import RequestError
 from fuseplane.inputs import Prompt
 from fuseplane.outputs import RequestOutputKind
+from fuseplane.serving.adapters import Adapters
 from fuseplane.serving.bodies import validate
 from fuseplane.serving.errors import ApiError, as_api_errors, dead_engine, full_queue
 from fuseplane.serving.prompts import chat_prompt, listed_prompts, sampling_params
@@ -51,6 +52,7 @@ class Api:
         self._engine = self.thread.engine
         self._inputs = self._engine.inputs
         self.names = settings.served_model_name or [self._engine.settings.model]
+        self.adapters = Adapters(self._inputs, self.names, settings.lora_modules)
         self._max_reply_bytes = settings.max_reply_bytes
         self._max_queued = max_queued
         self._parses_tool_calls = parses_tool_calls
@@ -132,14 +134,12 @@ class Api:
 
     def models(self) -> list[Json]:
         facts = {"object": "model", "created": self._created, "owned_by": "fuseplane"}
-        return [{"id": name, **facts, "max_model_len": self._engine.model.max_context} for name in self.names]
+        facts["max_model_len"] = self._engine.model.max_context
+        adapters = [{"id": name, **facts, "parent": self.names[0]} for name in self.adapters.loaded]
+        return [{"id": name, **facts} for name in self.names] + adapters
 
     def check_name(self, name: str) -> None:
-        if name not in self.names:
-            remedy = suggest(name[:256], self.names, f"use {self.names[0]}")
-            raise ApiError(
-                f"the model {name!r:.80} does not exist; {remedy}", 404, param="model", code="model_not_found"
-            )
+        self.adapters.named(name)
 
     def tokenize(self, given: Any) -> Json:
         body, tokenizer = self._read(TokenizeRequest, given), self._inputs.require_tokenizer("/tokenize")
@@ -203,11 +203,13 @@ class Api:
         params = sampling_params(
             body, logprobs=body.logprobs, prompt_logprobs=body.logprobs if echoes_logprobs else body.prompt_logprobs
         )
-        requests, salt = [], _salt(tenant, body)
+        requests, salt, lora = [], _salt(tenant, body), self.adapters.named(body.model)
         for index, one in enumerate(prompts):
             try:
                 prompt = self._prompt(one, body.add_special_tokens, self._inputs.prompt_limit(params))
-                requests.append(self._inputs.make_request(prompt, params, cache_salt=salt, priority=body.priority))
+                requests.append(
+                    self._inputs.make_request(prompt, params, cache_salt=salt, priority=body.priority, lora=lora)
+                )
             except RequestError as error:
                 raise type(error)(f"prompt {index}: {error}" if len(prompts) > 1 else str(error)) from None
         repeats_prompt = body.echo or body.return_token_ids or body.prompt_logprobs is not None
@@ -234,7 +236,7 @@ class Api:
     def _translated(self, tenant: int, body: TranslatedRequest, turns: Turns) -> Source:
         given, own_errors = body.as_chat(turns), body.own_errors(turns)
         with own_errors():
-            chat = self._chat(tenant, given)
+            chat = self._chat(tenant, given | {"model": body.model})
         return Source(chat, body.model or self.names[0], self._inputs.require_tokenizer("chat"), own_errors)
 
     def _chat(self, tenant: int, given: Any) -> ChatReply:
@@ -257,7 +259,8 @@ class Api:
         prompt = chat_prompt(
             body, self._inputs.chats, limit, salt if self._engine.settings.enable_prefix_caching else None
         )
-        request = self._inputs.make_request(prompt, params, cache_salt=salt, priority=body.priority)
+        lora = self.adapters.named(body.model)
+        request = self._inputs.make_request(prompt, params, cache_salt=salt, priority=body.priority, lora=lora)
         limit_reply([request], self._max_reply_bytes, repeats_prompt=False)
         return ChatReply(body, request, body.model or self.names[0], tokenizer)
 

@@ -15,7 +15,14 @@ from fuseplane.serving.bodies import parse_json, to_json
 from fuseplane.serving.errors import ApiError, as_api_errors
 from fuseplane.serving.middleware import Middleware, error_response
 from fuseplane.serving.openapi import describe, finish_document
-from fuseplane.serving.protocol import ChatRequest, CompletionRequest, DetokenizeRequest, TokenizeRequest
+from fuseplane.serving.protocol import (
+    ChatRequest,
+    CompletionRequest,
+    DetokenizeRequest,
+    LoadLoraRequest,
+    TokenizeRequest,
+    UnloadLoraRequest,
+)
 from fuseplane.serving.settings import ServerSettings
 from fuseplane.serving.translation.messages_request import CountTokensRequest, MessagesRequest
 from fuseplane.serving.translation.responses_request import ResponsesRequest
@@ -145,7 +152,16 @@ def make_app(service: Service, settings: ServerSettings) -> FastAPI:
     async def model(name: str) -> Response:
         api = await service.ready()
         api.check_name(name)
-        return _json(api.models()[api.names.index(name)])
+        return _json(next(one for one in api.models() if one["id"] == name))
+
+    if settings.allow_runtime_lora_updating:
+
+        @app.post("/v1/load_lora_adapter", name="load_lora_adapter", **describe(LoadLoraRequest, None))
+        @app.post("/v1/unload_lora_adapter", name="unload_lora_adapter", **describe(UnloadLoraRequest, None))
+        async def change_adapters(request: Request) -> Response:
+            adapters = (await service.ready()).adapters
+            change = adapters.load if request.scope["route"].name == "load_lora_adapter" else adapters.unload
+            return Response(await with_body(request, lambda body, _: change(body)), media_type="text/plain")
 
     @app.head("/health", include_in_schema=False)
     @app.get("/health", **describe(None, None))

@@ -91,6 +91,8 @@ def finish_document(app: FastAPI, has_key: bool) -> None:
     """Adds what the routes refer to. FastAPI keeps the document, and serves it as changed here."""
     document = app.openapi()
     modes: Any = [(model, "validation") for model in _REQUESTS]
+    if "/v1/load_lora_adapter" in document["paths"]:
+        modes += [(protocol.LoadLoraRequest, "validation"), (protocol.UnloadLoraRequest, "validation")]
     _, requests = models_json_schema(modes, ref_template=_named("{model}")["$ref"])
     document["components"] = {"schemas": requests["$defs"] | _RESPONSES}
     if has_key:

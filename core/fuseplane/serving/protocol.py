@@ -66,6 +66,15 @@ class StructuredOutputs(Body):
     json_object: bool | None = None
 
 
+class UnloadLoraRequest(Body):
+    lora_name: str = Field(min_length=1, max_length=256)
+
+
+class LoadLoraRequest(UnloadLoraRequest):
+    lora_path: str = Field(min_length=1, max_length=4096)
+    load_inplace: bool = Field(False, description="replace an adapter of the same name")
+
+
 class ModelRequest(Body):
     model: str | None = None
 

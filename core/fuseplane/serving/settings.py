@@ -2,6 +2,7 @@
 
 import json
 import re
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -14,9 +15,28 @@ _Word = Annotated[str, Field(min_length=1)]
 
 class ApiSettings(Settings):
     served_model_name: list[_Word] = Field([], description="the names that requests may give; by default MODEL")
+    lora_modules: list[str] = Field(
+        [], description="LoRA adapters that requests may name as their model, each as NAME=PATH or as vLLM's JSON"
+    )
     max_reply_bytes: int = Field(
         256 << 20, ge=1, description="most memory for one reply, at 64 bytes a token and 512 a logprob"
     )
+
+    @field_validator("lora_modules", mode="before")
+    @classmethod
+    def _adapters(cls, value: Any) -> Any:
+        entries = listed(value)
+        return [_lora_module(one) for one in entries if one != ""] if isinstance(entries, list) else entries
+
+
+def _lora_module(given: Any) -> str:
+    """As NAME=PATH."""
+    with suppress(ValueError, TypeError, KeyError):
+        fields = json.loads(given) if isinstance(given, str) and given.lstrip().startswith("{") else given
+        name, path = fields.split("=", 1) if isinstance(fields, str) else (fields["name"], fields["path"])
+        if name and path and "=" not in name:
+            return f"{name}={path}"
+    raise ValueError(f"{given!r:.60} in lora_modules is invalid; write it as NAME=PATH")
 
 
 class ServerSettings(ApiSettings):
@@ -50,6 +70,9 @@ class ServerSettings(ApiSettings):
         300, ge=0, le=86400, description="seconds that running requests get to finish after SIGTERM"
     )
     enable_auto_tool_choice: bool = Field(True, description="look for tool calls in the output, for tool_choice auto")
+    allow_runtime_lora_updating: bool = Field(
+        False, description="let clients load and unload adapters, from any folder that the server can read, or the hub"
+    )
     disable_uvicorn_access_log: bool = Field(False, description="log no line for each request")
 
     @field_validator("api_key", mode="before")

@@ -84,11 +84,13 @@ class Case:
     block_size: int = 16
     fp8_cache: bool = False
     num_layers: int = 1
+    lora_rank: int = 0  # if not 0, the most that the adapters of its three slots have
     picks_experts: bool = True  # otherwise each token weighs them all
     picks_tokens: bool = True  # otherwise sparse attention's top-k holds any context
 
     def __str__(self) -> str:
         scheme = [] if self.scheme == "16" else [self.scheme]
+        scheme += [f"LoRA of rank {self.lora_rank}"] if self.lora_rank else []
         size = [f"{self.size} sizes"] if self.family in FAMILIES else []
         cache = f"{'FP8 ' * self.fp8_cache}blocks of {self.block_size}"
         return f"{self.family} ({', '.join([self.dtype, *scheme, *size, cache])})"
@@ -174,3 +176,9 @@ def _every_case() -> list[Case]:
 
 
 CASES = tuple(_every_case())
+LORA_CASES = (
+    Case("Llama", dtype="float32", size="odd", lora_rank=5),
+    Case("Qwen3Moe", dtype="float16", size="odd", lora_rank=40),
+    Case("Qwen2", lora_rank=16),
+    Case("Llama", size="wide", lora_rank=16),
+)

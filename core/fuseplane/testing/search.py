@@ -12,7 +12,7 @@ from fuseplane.compiler.selection import REFERENCE
 from fuseplane.compiler.target import Target
 from fuseplane.config.compilation import FUSION_FLAGS
 from fuseplane.graph import op_nodes
-from fuseplane.testing.cases import Case
+from fuseplane.testing.cases import LORA_CASES, Case
 from fuseplane.testing.outcome import Skipped, Unreached
 from fuseplane.testing.subject import Subject, Variation
 from fuseplane.worker.harness import Failed
@@ -136,7 +136,9 @@ def _rounds(subject: Subject, op: ops.Op | None) -> Iterator[Iterable[tuple[Case
     plain, fused = Variation(), Variation(subject.flags)
     usual = [fused, plain] if op is None else [fused] if op.is_fused else [plain]
     is_collective = op is not None and "group" in op.reference.__annotations__
-    if not is_collective:
+    if op is ops.lora:
+        yield product(LORA_CASES, usual)
+    elif not is_collective:
         yield from (product(subject.cases, [variation]) for variation in usual)
         yield ((case, one) for case in subject.few_cases for base in usual for one in _others(subject, case, base))
     if is_collective or op is None or op is ops.pad:

@@ -135,7 +135,7 @@ class Subject:
             "max_num_seqs": MAX_SEQS,
             "max_num_batched_tokens": MAX_TOKENS,
             "disable_log_stats": True,
-        }
+        } | ({"enable_lora": True, "max_loras": 3, "max_lora_rank": case.lora_rank} if case.lora_rank else {})
 
     def plan(self, case: Case, variation: Variation) -> Plan | None:
         """None where the case cannot be had: its sizes do not divide, or the platform refuses one of its settings."""

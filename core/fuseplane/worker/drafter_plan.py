@@ -17,6 +17,7 @@ def drafter_setup(drafter: Drafter, target: Plan) -> tuple[EngineSettings, Devic
     """A head has the model's blocks and steps. A draft model that is not divided runs whole on every rank."""
     names = ("block_size", "max_num_batched_tokens", "max_num_seqs") if drafter.is_head else ()
     settings = drafter.settings.model_copy(update={name: getattr(target.settings, name) for name in names})
+    settings.enable_lora = False  # the model checks each draft token with the request's adapter
     device = target.target.planned
     if settings.tensor_parallel_size == 1:
         device = replace(device, placement=replace(device.placement, rank=0, size=1))

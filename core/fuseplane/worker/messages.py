@@ -43,6 +43,7 @@ class StepData(NamedTuple):
     transfers: Transfers
     num_sampled: int
     head: "StepData | None" = None  # a draft head's step, which follows this one
+    loras: tuple[tuple[int, bytes], ...] = ()  # slots, and the adapters that they hold from this step on
 
 
 # Whose logprobs are wanted beside a row's own token: so many of the likeliest, or those with these ids.

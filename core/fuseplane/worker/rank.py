@@ -84,6 +84,10 @@ class Rank:
             cache.allocate(memory.num_blocks * len(memory.windows), memory.num_swap_blocks * len(memory.windows))
             vocab_size = self._model.config.vocab_size
             staging = Staging(plan.cache, len(memory.windows), vocab_size, runtime, memory.num_state_slots)
+            if plan.settings.enable_lora:
+                from fuseplane.worker.lora import LoraTables
+
+                staging.write_lora = LoraTables(weights).write
             programs = {
                 part.tokens[1]: self.lowering.lower(
                     bind(plan, part, weights, cache, staging.step, runtime, group, inputs)

@@ -35,6 +35,8 @@ def _layout(cache: CacheSpec, num_groups: int, vocab_size: int) -> _Layout:
         **{f"block_tables {group}": ((seqs, table_width), torch.int32) for group in range(num_groups)},
         **(states if cache.state_layers else {}),
         "logit_rows": ((rows,), torch.int32),
+        "lora_slots": ((tokens,), torch.int32),
+        "logit_lora_slots": ((rows,), torch.int32),
         "temperature": ((rows,), torch.float32),
         "top_k": ((rows,), torch.int32),
         "top_p": ((rows,), torch.float32),
@@ -97,6 +99,8 @@ class _HostOutputs(NamedTuple):
 class Staging:
     """Owns the `Step`, and brings results back. On an asynchronous runtime the host never waits here."""
 
+    write_lora: Callable[[int, bytes], None]  # with enable_lora: puts an adapter into a slot
+
     def __init__(
         self, cache: CacheSpec, num_groups: int, vocab_size: int, runtime: Runtime, num_state_slots: int = 0
     ) -> None:
@@ -130,6 +134,8 @@ class Staging:
         step.num_logit_rows = len(columns["logit_rows"])
         self._views["seq_count"][0] = step.num_seqs
         self._write_columns(columns)
+        for slot, adapter in data.loras:
+            self.write_lora(slot, adapter)
         for change in data.table_changes:
             self._write_table(change)
         if self._transport:

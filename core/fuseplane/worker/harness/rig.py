@@ -26,6 +26,7 @@ from fuseplane.backend import (
     TensorSpec,
 )
 from fuseplane.compiler.emulation import OnReferences
+from fuseplane.compiler.lora import LoraTable
 from fuseplane.compiler.plan import Plan
 from fuseplane.compiler.target import Target
 from fuseplane.graph import output_specs, source_of
@@ -133,6 +134,8 @@ class Rig:
     def constant(self, arg: Any) -> Any:
         if not isinstance(arg, Weight):
             return arg
+        if isinstance(arg, LoraTable) and arg not in self._weights:
+            self._weights[arg] = _random_adapters(arg, self._found.site, self._seed).to(self._device)
         if arg not in self._weights:
             needed: list[Weight] = [arg.weight, arg] if isinstance(arg, InputScale) else [arg]
             is_own = any(needed[0] == one for one in self._found.site.args.values())
@@ -161,6 +164,8 @@ class Rig:
         """On the host. Plain numbers are generated. Codes and choices are worked out from generated numbers."""
         spec, args = node.meta["spec"], self._found.site.args
         tokens, source = self._tokens(spec, spans), source_of(node)
+        if self._found.op is ops.lora and name == "slots":  # neighbours differ, and some have no adapter
+            return torch.tensor([(seq + at // 3) % (args["a"].shape[0] + 1) - 1 for seq, at in tokens]).int()
         if node.op == "placeholder":
             return getattr(self._writer.step, str(node.target))[: len(tokens)].to("cpu", copy=True)
         if source.target is ops.attention_top_k:
@@ -198,6 +203,16 @@ class Rig:
     def on_host(self, arg: Any) -> Any:
         value = self.constant(arg)
         return value.cpu() if isinstance(value, Tensor) else value
+
+
+def _random_adapters(table: LoraTable, site: Site, seed: int) -> Tensor:
+    """Ranks of every kind, with stale values past them."""
+    rank, depth = site.args["a"].shape[2:]
+    if table.kind == "ranks":
+        ranks = torch.tensor([rank, 1, rank - 2, 0, rank // 2], dtype=table.dtype)
+        return ranks.repeat(table.shape[0])[: table.shape[0] * table.shape[1]].view(table.shape)
+    summed = rank if table.kind == "b" else 1 if table.target.is_lookup else depth
+    return (torch.randn(table.shape, generator=steps.generator(seed, table.kind)) * summed**-0.5).to(table.dtype)
 
 
 def _unpadded(values: Tensor, tokens: list[Token]) -> Rows:
