@@ -1,11 +1,12 @@
-"""Checkpoint formats. A format reads tensors into the common layout, and does no arithmetic with them."""
+"""Checkpoint formats and containers. They read tensors into the common layout, and do no arithmetic with them."""
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
 
 from fuseplane.backend.parallel import Cut
 from fuseplane.backend.quantization import LinearTensors, WeightScheme
@@ -81,3 +82,22 @@ class CheckpointFormat(ABC):
     def cache_scale_names(self, store: TensorStore, module: str, kind: str) -> tuple[str, ...]:
         """Where else than in `k_scale` an attention module may keep an FP8 cache's scale. `kind` is "k" or "v"."""
         return ()
+
+
+class Container(TensorStore):
+    """A whole model in one file, or in its parts, shown under the names and in the layout that transformers has."""
+
+    paths: Sequence[Path]  # every file that it reads: the one that it was opened with, and those that `find` gave
+    checkpoint_format: CheckpointFormat | None = None  # of its quantised weights
+
+    @abstractmethod
+    def names(self) -> list[str]:
+        """Of all its tensors."""
+
+    @abstractmethod
+    def read_json(self, filename: str) -> dict[str, Any] | None:
+        """What `config.json` would hold, or `generation_config.json` or `tokenizer_config.json`. None for others."""
+
+    def tokenizer(self) -> Any:
+        """A new `tokenizers.Tokenizer`, or None if it holds none."""
+        return None

@@ -6,13 +6,14 @@ A plugin that lists its platforms' names in `FUSEPLANE_PLATFORMS` is asked about
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any, TypeAlias
 
 import pluggy
 
 from fuseplane.backend.attention import AttentionBackend
-from fuseplane.backend.formats import CheckpointFormat
+from fuseplane.backend.formats import CheckpointFormat, Container
 from fuseplane.backend.fusion import Cell, Fusion
 from fuseplane.backend.kernels import Kernel
 from fuseplane.backend.linear import LinearKernel
@@ -113,3 +114,8 @@ def fuseplane_output_formats() -> Sequence[ToolFormat | ReasoningFormat] | None:
 @hookspec(firstresult=True)
 def fuseplane_checkpoint_format(method: str, config: Mapping[str, Any]) -> CheckpointFormat | None:
     """The reader for a `quantization_config`, whose `quant_method` is in lower case. The built-in ones answer first."""
+
+
+@hookspec(firstresult=True)
+def fuseplane_container(path: Path, find: Callable[[str], Path | None]) -> Container | None:
+    """The reader for a model that is given as a file. `find` fetches another file beside it. GGUF answers first."""

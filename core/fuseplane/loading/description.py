@@ -13,7 +13,7 @@ from fuseplane.errors import CheckpointError, SettingsError
 from fuseplane.loading.architectures import choose_architecture, levels_of
 from fuseplane.loading.checkpoint import Checkpoint
 from fuseplane.loading.dummy import RandomSource
-from fuseplane.loading.files import open_model
+from fuseplane.loading.files import gguf_models, open_model
 from fuseplane.loading.folder import Folder, ModelFiles
 from fuseplane.loading.generation import GenerationConfig, read_generation_config
 from fuseplane.loading.named import NamedStore, decoder_store, has_own_head
@@ -58,22 +58,30 @@ class ModelDescription(GenerationConfig):
 
 def describe_model(settings: EngineSettings, plugins: Plugins, may_download_weights: bool = True) -> ModelDescription:
     """Opens the weights only where they decide what config.json leaves open."""
-    files = open_model(settings.model, settings.revision, settings.download_dir)
+    files = open_model(settings.model, settings.revision, settings.download_dir, plugins)
     if (stored := files.read_json("config.json")) is None:
         if files.find(_ADAPTER):
             raise CheckpointError(f"{files.name} is an adapter, with no config.json; merge it into its base model")
+        if found_files := gguf_models(files.names()):
+            raise CheckpointError(f"{files.name} holds GGUF files; choose one, as in {files.name}:{found_files[0]}")
         raise CheckpointError(f"{files.name} has no config.json; check that it names a transformers model")
     architecture, config, raw, is_built_in = choose_architecture(files, stored, settings, plugins)
     if settings.max_model_len:
         _check_context(settings.max_model_len, config)
-    quantized = stored_format(files, raw, plugins, unwraps=is_built_in)
+    if files.container and isinstance(config, TransformersConfig):
+        raise CheckpointError(
+            f"{files.name} needs the transformers backend, since {config.reason}, and that reads only safetensors"
+            "; use the original model"
+        )
+    contained = files.container and files.container.checkpoint_format
+    quantized = contained or stored_format(files, raw, plugins, unwraps=is_built_in)
     checkpoint_format = choose_format(files.name, quantized, settings.quantization)
     levels = levels_of(raw)
     generation = read_generation_config(files, levels, config.vocab_size, settings.generation_config == "auto")
     is_loaded, is_tied = settings.load_format != "dummy", getattr(config, "tie_word_embeddings", False)
 
     def checkpoint() -> Checkpoint | None:
-        if not (isinstance(files, Folder) or (may_download_weights and is_loaded)):
+        if not (isinstance(files, Folder) or files.container or (may_download_weights and is_loaded)):
             return None
         try:
             return Checkpoint(files)

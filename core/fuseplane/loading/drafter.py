@@ -44,7 +44,7 @@ def describe_drafter(
         return _mtp(config, settings, target)
     own = {"model": config.model, "quantization": config.quantization, "revision": config.revision}
     settings = settings.model_copy(update={**own, "hf_overrides": {}})
-    files = open_model(settings.model, settings.revision, settings.download_dir)
+    files = open_model(settings.model, settings.revision, settings.download_dir, plugins)
     is_eagle3 = config.method == "eagle3" or _EAGLE3_KEYS.intersection(files.read_json("config.json") or ())
     if config.method == "draft_model" or not is_eagle3:
         return _draft_model(config, settings, target, plugins, may_download_weights)

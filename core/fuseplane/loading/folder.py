@@ -7,6 +7,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from fuseplane.backend import Container
 from fuseplane.errors import CheckpointError, brief
 
 _LFS_POINTER = b"version https://git-lfs"
@@ -16,6 +17,7 @@ class ModelFiles(ABC):
     """Remembers each file as it was first found, so that a load never mixes two versions of a model."""
 
     revision: str | None = None  # on the hub; once a file has been found, the commit that they all come from
+    container: Container | None = None  # if the model is one
 
     def __init__(self, name: str) -> None:
         self.name = name
@@ -24,6 +26,10 @@ class ModelFiles(ABC):
     @abstractmethod
     def names(self) -> list[str]:
         """The model's files, as paths within it. For a hub name this may cost a request."""
+
+    def local_names(self) -> list[str]:
+        """Those that are on this machine."""
+        return self.names()
 
     @abstractmethod
     def _locate(self, filename: str) -> Path | None: ...

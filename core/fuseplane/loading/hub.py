@@ -31,20 +31,24 @@ class HubRepository(ModelFiles):
         self._cache_dir = str(Path(download_dir).expanduser()) if download_dir else None
         self._has_asked = self._is_offline = False
         self._found: dict[str, str | None] = {}
+        self._first_file = ""  # that was asked for, which may be a container
 
     @property
     def hub_arguments(self) -> dict[str, Any]:
         return self._place | {"local_files_only": self._is_offline}
 
     def names(self) -> list[str]:
-        if (names := self._cached_listing or self._remote_listing) is not None:
-            return names
-        with suppress(errors.LocalEntryNotFoundError):
+        names = self._cached_listing or self._remote_listing
+        return self.local_names() if names is None else names
+
+    def local_names(self) -> list[str]:
+        with suppress(errors.LocalEntryNotFoundError, errors.HFValidationError):
             return Folder(hub.snapshot_download(self.name, **self._place, local_files_only=True)).names()
         return []
 
     def _locate(self, filename: str) -> Path | None:
         if filename not in self._found:
+            self._first_file = self._first_file or filename
             with self._explained(filename):
                 may_exist = _COMMIT.fullmatch(self.revision or "") or self._pin(filename)
                 self._found[filename] = self._fetch(filename) if may_exist else None
@@ -110,7 +114,8 @@ class HubRepository(ModelFiles):
 
     @property
     def _is_in_cache(self) -> bool:
-        return any(isinstance(hub.try_to_load_from_cache(self.name, one, **self._place), str) for one in _FIRST_FILES)
+        names = (*_FIRST_FILES, self._first_file)
+        return any(isinstance(hub.try_to_load_from_cache(self.name, one, **self._place), str) for one in names)
 
     @property
     def _cached_commit(self) -> str | None:

@@ -14,7 +14,7 @@ _OTHER_WEIGHTS = {
     r"adapter_model\.\w+": "merge the adapter into its base model",
     r"model\.\w+\.safetensors|model\.safetensors\.index\.\w+\.json": "remove the variant, such as .fp16, from its name",
     r"consolidated.*": "use a copy of the model in transformers' format",
-    r".*\.gguf": "use a copy of the model that has safetensors weights",
+    r".*\.gguf": "add a colon and that file's name to the model's",
     r"pytorch_model.*\.bin": _RESAVE,
     r"[^/]*\.safetensors": f"if that is the whole model, rename it {_SINGLE}",
 }

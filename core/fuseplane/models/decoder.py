@@ -177,8 +177,9 @@ def heads(scope: Scope, config: DecoderConfig) -> tuple[Share, Share]:
 
 def project_qkv(x: Value, scope: Scope, config: DecoderConfig, bias: bool) -> tuple[Value, Value, Value]:
     q_width, kv_width = (share * config.head_size for share in heads(scope, config))
-    qkv = scope.linear(x, q_proj=q_width, k_proj=kv_width, v_proj=kv_width, bias=bias)
-    return ops.split(qkv, (len(q_width), len(kv_width), len(kv_width)))
+    sizes = (len(q_width), len(kv_width), len(kv_width))
+    query, key, value = scope.split_linear(x, sizes, q_proj=q_width, k_proj=kv_width, v_proj=kv_width, bias=bias)
+    return query, key, value
 
 
 def project_out(mixed: Value, scope: Scope, config: DecoderConfig, bias: bool) -> Value:

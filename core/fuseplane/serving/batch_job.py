@@ -28,7 +28,7 @@ _MODEL_FILES = ("config.json", "generation_config.json", "hf_quant_config.json",
 def settings_digest(settings: EngineSettings, served_names: list[str]) -> str:
     values = {name: getattr(settings, name) for name in _SETTINGS}
     values |= settings.model_dump(include=_IF_CHANGED, exclude_defaults=True)
-    if Path(settings.model).is_dir():
+    if Path(settings.model).exists():
         values["model"] = str(Path(settings.model).resolve())
     return hashlib.blake2b(repr((values, served_names)).encode(), digest_size=4).hexdigest()
 
@@ -38,6 +38,7 @@ def files_digest(settings: EngineSettings, model: ModelFiles, tokenizer: ModelFi
     paths = list(_find(settings, model, _MODEL_FILES))
     if settings.load_format != "dummy" and paths:  # a folder with no config gets the engine's own error
         paths += find_shards(model)
+    paths += dict.fromkeys(path for files in (model, tokenizer) if files.container for path in files.container.paths)
     if not settings.skip_tokenizer_init:
         paths += _find(settings, tokenizer, tokenizer_files.FILES)
     if settings.chat_template and os.path.isfile(settings.chat_template):  # noqa: PTH113 - it may be too long for Path

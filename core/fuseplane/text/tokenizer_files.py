@@ -40,6 +40,8 @@ class Loaded(NamedTuple):
 
 def load(files: ModelFiles, config: dict[str, Any], trust_remote_code: bool) -> Loaded:
     """`config` is `tokenizer_config.json`."""
+    if files.container and (contained := files.container.tokenizer()):
+        return Loaded(contained, True, {name: token for name, token in config.items() if name.endswith("_token")})
     has_own_code = bool(config.get("auto_map"))
     path = None if has_own_code and trust_remote_code else files.find("tokenizer.json")
     if path and (loaded := _from_json(path, files, config)):

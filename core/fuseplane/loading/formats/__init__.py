@@ -1,11 +1,12 @@
 """The built-in checkpoint formats, as a plugin. Every start loads it, so it imports no reader until it is asked."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
 
-from fuseplane.backend import CheckpointError, CheckpointFormat, hookimpl
+from fuseplane.backend import CheckpointError, CheckpointFormat, Container, hookimpl
 from fuseplane.config.base import describe
 from fuseplane.loading.formats.base import ConfiguredFormat
 
@@ -31,3 +32,13 @@ def fuseplane_checkpoint_format(method: str, config: Mapping[str, Any]) -> Check
             except ValidationError as error:
                 raise CheckpointError(describe(error, reader.config_type)) from None
     return None
+
+
+@hookimpl
+def fuseplane_container(path: Path, find: Callable[[str], Path | None]) -> Container | None:
+    with path.open("rb") as file:
+        if file.read(4) != b"GGUF" and path.suffix != ".gguf":
+            return None
+    from fuseplane.loading.gguf.container import GgufContainer
+
+    return GgufContainer(path, find)
