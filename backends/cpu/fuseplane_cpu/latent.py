@@ -24,7 +24,7 @@ class _HeadProduct:
         heads, width, in_features = weight.shape
         if self._packed is None or self._packed[0] is not weight:
             spec = LinearWeight(("{}",), (width,), in_features, weight.dtype, num_experts=heads)
-            self._packed = weight, Panels(spec, map(LinearTensors, weight), self._runtime)
+            self._packed = weight, Panels.packed(spec, map(LinearTensors, weight), self._runtime)
         return self._packed[1].multiply(num_rows, out, x, num_heads=heads)
 
     def latent_attention(
