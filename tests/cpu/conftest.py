@@ -6,12 +6,12 @@ from pathlib import Path
 import pytest
 import torch
 
-from fuseplane_cpu.build import ISA_FLAGS
+from fuseplane_cpu.build import X86_FLAGS
 from fuseplane_cpu.library import runnable_isas
 from support.native import Kernels, emulating
 
 _REAL = runnable_isas()
-_EMULATED = [isa for isa in ISA_FLAGS if isa not in _REAL]
+_EMULATED = [isa for isa in X86_FLAGS if isa not in _REAL]
 # Each emulated set is compiled first, so the sample has only the last, which includes the others' instructions.
 _SETS = [
     *_REAL,

@@ -1,4 +1,4 @@
-// The x86 intrinsics that csrc/vector.h uses, in plain C++, so that any machine can run any set's kernels.
+// The x86 intrinsics that the kernels use, in plain C++, so that any machine can run any set's kernels.
 //
 // Each follows the instruction's documented arithmetic to the bit. Where the real instructions exist,
 // test_instruction_sets.py holds the two to the same results.
@@ -7,6 +7,7 @@
 #include <algorithm>
 #include <cmath>
 #include <cstdint>
+#include <cstdlib>
 #include <cstring>
 
 // Out of line: unrolled into every tile, these loops would take minutes to compile.
@@ -108,6 +109,9 @@ INTRINSIC(__m512i, _mm512_madd_epi16, (__m512i a, __m512i b), dot<int16_t, int16
 INTRINSIC(__m512i, _mm512_dpbusd_epi32, (__m512i sum, __m512i a, __m512i b),
           lane<int32_t>(sum, i) + dot<uint8_t, int8_t>(a, b, i, 4))
 
+INTRINSIC(__m256i, _mm256_dpbusd_avx_epi32, (__m256i sum, __m256i a, __m256i b),
+          lane<int32_t>(sum, i) + dot<uint8_t, int8_t>(a, b, i, 4))
+
 INTRINSIC(__m256bh, _mm512_cvtneps_pbh, (__m512 a), emulated::to_bfloat16(a[i]))
 
 EMULATED __m512 _mm512_dpbf16_ps(__m512 sum, __m512bh a, __m512bh b) {
@@ -116,4 +120,67 @@ EMULATED __m512 _mm512_dpbf16_ps(__m512 sum, __m512bh a, __m512bh b) {
     sum[i / 2] = emulated::flushed(
         std::fma(emulated::from_bfloat16(a[i]), emulated::from_bfloat16(b[i]), emulated::flushed(sum[i / 2])));
   return sum;
+}
+
+// AMX. Where the processor would raise an exception, these abort.
+namespace emulated {
+
+struct Tile {
+  int rows, row_bytes;
+  char data[16][64];
+};
+inline thread_local Tile tiles[8];
+
+inline Tile& configured(int index) {
+  if (!tiles[index].rows || !tiles[index].row_bytes || tiles[index].row_bytes % 4) std::abort();
+  return tiles[index];
+}
+
+// Calls update(a sum, its row of `left`, its column of `right`, how many 4-byte steps those have).
+template <class Sum, class Update>
+inline void multiply_tiles(int sums, int left, int right, Update update) {
+  Tile &c = configured(sums), &a = configured(left), &b = configured(right);
+  if (&c == &a || &c == &b || &a == &b || c.rows != a.rows || c.row_bytes != b.row_bytes || a.row_bytes != 4 * b.rows) std::abort();
+  for (int n = 0; n < c.row_bytes / 4; n++) {
+    char column[64];
+    for (int k = 0; k < b.rows; k++) std::memcpy(column + 4 * k, b.data[k] + 4 * n, 4);
+    for (int m = 0; m < c.rows; m++) update(reinterpret_cast<Sum*>(c.data[m])[n], a.data[m], column, b.rows);
+  }
+}
+
+}  // namespace emulated
+
+EMULATED void _tile_release() { std::fill_n(emulated::tiles, 8, emulated::Tile{}); }
+
+EMULATED void _tile_loadconfig(const void* config) {
+  const uint8_t* bytes = static_cast<const uint8_t*>(config);
+  uint8_t understood[64] = {1};  // palette 1, and zeros in all that is reserved
+  for (int i = 0; i < 8; i++) {
+    emulated::tiles[i] = {bytes[48 + i], bytes[16 + 2 * i], {}};
+    understood[48 + i] = std::min<int>(bytes[48 + i], 16), understood[16 + 2 * i] = std::min<int>(bytes[16 + 2 * i], 64);
+  }
+  if (std::memcmp(bytes, understood, 64)) std::abort();
+}
+
+EMULATED void _tile_zero(int index) { std::memset(emulated::configured(index).data, 0, 16 * 64); }
+
+EMULATED void _tile_loadd(int index, const void* from, long stride) {
+  emulated::Tile& tile = emulated::configured(index);
+  for (int row = 0; row < tile.rows; row++) std::memcpy(tile.data[row], static_cast<const char*>(from) + row * stride, tile.row_bytes);
+}
+
+EMULATED void _tile_stored(int index, void* to, long stride) {
+  const emulated::Tile& tile = emulated::configured(index);
+  for (int row = 0; row < tile.rows; row++) std::memcpy(static_cast<char*>(to) + row * stride, tile.data[row], tile.row_bytes);
+}
+
+// The even and the odd products are summed apart, from zero.
+EMULATED __attribute__((optimize("O2"), flatten)) void _tile_dpbf16ps(int sums, int left, int right) {
+  using namespace emulated;
+  multiply_tiles<float>(sums, left, right, [](float& sum, const char(&row)[64], const char(&column)[64], int steps) {
+    float parts[2] = {};
+    for (int i = 0; i < 2 * steps; i++)
+      parts[i % 2] = flushed(std::fma(from_bfloat16(lane<uint16_t>(row, i)), from_bfloat16(lane<uint16_t>(column, i)), parts[i % 2]));
+    sum = flushed(flushed(sum) + flushed(parts[0] + parts[1]));
+  });
 }

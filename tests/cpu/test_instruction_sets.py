@@ -47,7 +47,7 @@ def test_nor_do_they_with_windows_or_recurrent_state(make_llm, tmp_path, family)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", REAL[1:])
+@pytest.mark.parametrize("name", [isa for isa in REAL if isa in build.X86_FLAGS])
 def test_the_emulation_gives_the_real_instructions_bits(make_llm, request, name, dtype):
     real = engine_logits(make_llm(dtype=dtype, **on(name)), IDS)
     with emulating(name, request.config.cache):

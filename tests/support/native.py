@@ -1,10 +1,11 @@
 """Running the CPU backend's kernels one at a time, on any instruction set, real or emulated."""
 
+import atexit
 import hashlib
 import importlib
 import inspect
 import os
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import cache
 from pathlib import Path
 from unittest.mock import patch
@@ -16,7 +17,8 @@ from fuseplane.compiler.selection import choose
 from fuseplane.plugins import Plugins
 from fuseplane.worker.harness.compare import ROUNDING, Tolerance, assert_close
 from fuseplane.worker.harness.steps import guarded
-from fuseplane_cpu import build, library
+from fuseplane_cpu import build, library, runtime
+from support import qemu
 
 SHIM = Path(__file__).parents[1] / "cpu" / "intrinsics.h"
 _ROUNDING_STEP = ROUNDING | {torch.float32: 2**-17}
@@ -24,21 +26,48 @@ _TOLERANCE = Tolerance(relative=2, absolute=3, mean=0.5, values_for_mean=1)
 # Tensor arguments that are not activations.
 _PARAMETERS = {"weight", "norm_weight", "cos_sin", "sinks", "bias", "scale", "query_weight", "key_weight"}
 _shared_plugins = cache(Plugins)  # finding them takes longer than most tests
+# The oldest processor of QEMU's that has the set, so that any newer instruction is caught.
+_ARM_PROCESSORS = {"neon_dotprod": "neoverse-n1", "neon_bf16": "max"}
+_servers = {}
 
 
-@contextmanager
-def emulating(isa, builds):
-    """Inside, the backend takes `isa` to run here, and loads a build on the shim. `builds` is pytest's cache."""
-    digest = hashlib.sha256(build.source_digest().encode() + SHIM.read_bytes() + Path(build.__file__).read_bytes())
+def compiled(isa, builds, *flags):
+    """A library of the set, with these flags in place of its own. `builds` is pytest's cache."""
+    inputs = b"".join(path.read_bytes() for path in (SHIM, qemu.SERVER, Path(build.__file__)))
+    digest = hashlib.sha256(f"{build.source_digest()}{build.compiler()}{flags}".encode() + inputs)
     target = builds.mkdir(f"emulated-{digest.hexdigest()[:16]}") / build.library_name(isa)
     if not target.exists():
         # As one translation unit, which reads the headers once and so takes half the time.
         first, *rest = map(str, sorted(build.SOURCES.glob("*.cpp")))
-        inputs = [f'-DINTRINSICS_HEADER="{SHIM}"', "-Wno-psabi", "-Og", *(f"-include{one}" for one in rest), first]
-        build.compile_library(isa, partial := target.with_suffix(f".{os.getpid()}"), inputs)
+        partial = target.with_suffix(f".{os.getpid()}")
+        build.compile_library(isa, partial, [*flags, *(f"-include{one}" for one in rest), first])
         partial.rename(target)
+    return target
+
+
+def _on_qemu(isa, builds):
+    if isa in _servers:
+        return _servers[isa]
+    qemu.require(qemu.COMPILER, "qemu-aarch64")
+    with patch.dict(os.environ, CXX=qemu.COMPILER):
+        target = compiled(isa, builds, *build.ISA_FLAGS[isa], "-Og")
+    _servers[isa] = qemu.ArmLibrary(target, _ARM_PROCESSORS[isa])
+    atexit.register(_servers[isa].close)
+    return _servers[isa]
+
+
+@contextmanager
+def emulating(isa, builds):
+    """Inside, the backend takes `isa` to run here. It loads an x86 set's build on the shim, or an Arm set's in QEMU."""
     probe = importlib.import_module("fuseplane_cpu.probe")
-    with patch.object(library, "FOLDER", target.parent), patch.object(probe, "runnable_isas", lambda: [isa]):
+    with ExitStack() as patches:
+        patches.enter_context(patch.object(probe, "runnable_isas", lambda: [isa]))
+        if isa in build.ARM_FLAGS:
+            for module in (probe, runtime):
+                patches.enter_context(patch.object(module, "open_library", return_value=_on_qemu(isa, builds)))
+        else:
+            target = compiled(isa, builds, f'-DINTRINSICS_HEADER="{SHIM}"', "-Wno-psabi", "-Og")
+            patches.enter_context(patch.object(library, "FOLDER", target.parent))
         yield
 
 

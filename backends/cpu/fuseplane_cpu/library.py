@@ -3,6 +3,7 @@
 import ctypes
 from pathlib import Path
 
+from fuseplane_cpu import darwin
 from fuseplane_cpu.build import ISA_FLAGS, library_name, source_digest
 
 FOLDER = Path(__file__).parent
@@ -28,4 +29,5 @@ def open_library(isa: str) -> ctypes.CDLL:
 
 def runnable_isas() -> list[str]:
     """Those that this processor can run, the fastest last."""
-    return list(ISA_FLAGS)[: open_library("portable").x86_level() + 1]
+    can_run = open_library("portable").can_run
+    return [isa for isa in ISA_FLAGS if can_run(isa.encode())] + darwin.runnable_arm_isas()

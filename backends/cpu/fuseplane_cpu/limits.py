@@ -9,6 +9,8 @@ from itertools import groupby
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
+from fuseplane_cpu import darwin
+
 T = TypeVar("T")
 # What the process will map and hardly touch: threads' stacks and heaps, and the end of the weights' last region.
 _IDLE_MAPPINGS = 512 << 20
@@ -37,9 +39,10 @@ class Limits:
 
     def cores(self) -> list[Core]:
         """Those that we may run on, in order of their NUMA nodes."""
-        allowed = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
+        if not hasattr(os, "sched_getaffinity"):
+            return [Core(0, [cpu]) for cpu in range(darwin.performance_cores() or os.cpu_count() or 1)]
         found: dict[str, Core] = {}
-        for cpu in sorted(allowed):
+        for cpu in sorted(os.sched_getaffinity(0)):
             folder = self.root / f"sys/devices/system/cpu/cpu{cpu}"
             node = next((int(path.name[4:]) for path in folder.glob("node[0-9]*")), 0)
             siblings = _read(folder / "topology/thread_siblings_list") or f"only {cpu}"
@@ -60,7 +63,7 @@ class Limits:
     def memory_bytes(self) -> int:
         """What is free now, counting file pages that the kernel can drop."""
         available = _field(self.root / "proc/meminfo", "MemAvailable:")
-        sizes = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if available is None else available * 1024]
+        sizes = [_available_without_proc() if available is None else available * 1024]
         for group in self._groups("memory"):
             for limit_file, usage_file, prefix in (
                 ("memory.max", "memory.current", ""),
@@ -79,7 +82,7 @@ class Limits:
 
     def processor_name(self) -> str:
         found = re.search(r"^model name\s*: (.+)$", _read(self.root / "proc/cpuinfo"), re.MULTILINE)
-        return found[1] if found else os.uname().machine
+        return found[1] if found else darwin.processor_name() or os.uname().machine
 
     def _groups(self, controller: str) -> Iterator[Path]:
         """Our cgroup and each one above it, in versions 1 and 2. A container sees only the top of that path."""
@@ -90,6 +93,12 @@ class Limits:
                 # Version 1 mounts "cpu,cpuacct" under that name, or under each controller's, or both.
                 for mount in {controllers, controller} if controllers else {""}:
                     yield from (self.root / "sys/fs/cgroup" / mount / folder for folder in (own, *own.parents))
+
+
+def _available_without_proc() -> int:
+    import psutil
+
+    return psutil.virtual_memory().available
 
 
 def _part(items: Sequence[T], index: int, count: int) -> Sequence[T]:

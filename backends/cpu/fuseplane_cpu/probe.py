@@ -13,12 +13,13 @@ from fuseplane_cpu.limits import Limits
 NAME = "cpu"
 _NO_KERNELS = "no native kernels"
 _REMEDY = "install a C++17 compiler (GCC 12 or Clang 14, or later), then install Fuseplane again"
+_Isa = Literal[
+    "auto", "portable", "avx2", "avx_vnni", "avx512", "avx512_vnni", "avx512_bf16", "amx", "neon_dotprod", "neon_bf16"
+]
 
 
 class CpuSettings(Settings):
-    isa: Literal["auto", "portable", "avx2", "avx512", "avx512_vnni", "avx512_bf16"] = Field(
-        "auto", description="the kernels' instruction set; auto is the fastest that this processor runs"
-    )
+    isa: _Isa = Field("auto", description="the kernels' instruction set; auto is the fastest that this processor runs")
     num_threads: int | None = Field(
         None,
         ge=1,

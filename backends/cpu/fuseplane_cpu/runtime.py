@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from fuseplane.backend import Device, Runtime
+from fuseplane_cpu import darwin
 from fuseplane_cpu.governor import ThreadGovernor
 from fuseplane_cpu.instruction import Instruction
 from fuseplane_cpu.library import open_library
@@ -47,7 +48,7 @@ class CpuRuntime(Runtime):
         # The kernels borrow PyTorch's threads. Were the two counts to differ, OpenMP would keep making new ones.
         if torch.get_num_threads() != self.num_threads:
             torch.set_num_threads(self.num_threads)
-        if not self._spin_limiter and self.num_threads > 1 and self._threads[0]:
+        if not self._spin_limiter and self.num_threads > 1 and self._threads[0] and not darwin.is_macos():
             self._spin_limiter = SpinLimiter(_pool_starter(self._threads), self.num_threads, self._num_processors)
         return super().active()
 

@@ -3,7 +3,8 @@
 An OpenMP thread spins for some milliseconds at the end of each op. On a shared core, it spins while the thread that it
 waits for cannot run, so an op of microseconds takes a time slice. OMP_WAIT_POLICY cures that, but it is read only when
 torch is imported, and it slows a quiet machine. GNU OpenMP also stops spinning while it has more threads than there are
-processors, and that can be turned on and off: by holding a second pool, which sleeps.
+processors, and that can be turned on and off: by holding a second pool, which sleeps. On macOS, PyTorch has LLVM's
+OpenMP, which would keep that pool for good, so none of this is done there.
 """
 
 import os

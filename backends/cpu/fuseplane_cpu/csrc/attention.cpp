@@ -145,7 +145,7 @@ class Attender {
     scale *= kLog2E;
     auto mask = [&](int k) {
       const Ints at = lane_numbers() + k;
-      store(scores + k, (at >= low) & (at < high) ? load<Vec>(scores + k) : splat(-INFINITY));
+      store(scores + k, ((at >= low) & (at < high)) ? load<Vec>(scores + k) : splat(-INFINITY));
     };
     for (int k = 0; k < std::min(low, padded); k += kLanes) mask(k);
     for (int k = std::max(high, 0) / kLanes * kLanes; k < padded; k += kLanes) mask(k);

@@ -27,7 +27,7 @@ struct Float16 {
 
 struct BFloat16 {
   using Stored = uint16_t;
-#if defined(ISA_AVX512_BF16)
+#if defined(HAS_BFLOAT16_PRODUCTS)
   using Operand = BFloat16;
 #else
   using Operand = Float32;

@@ -56,6 +56,8 @@ void wait_a_little(long spins) {
   if (spins >= kSpins) return (void)sched_yield();
 #if defined(__x86_64__)
   __builtin_ia32_pause();
+#elif defined(__aarch64__)
+  asm volatile("isb");  // about as long as x86's pause; `yield` takes no time
 #endif
 }
 
@@ -85,7 +87,7 @@ char* Worker::scratch(size_t bytes) {
     char bytes[64];
   };
   thread_local std::vector<Line> lines;
-  if (lines.size() * sizeof(Line) < bytes) lines = std::vector<Line>(bytes / sizeof(Line) + 1);
+  if (const size_t wanted = (bytes + 1024) / sizeof(Line) + 1; lines.size() < wanted) lines = std::vector<Line>(wanted);
   return reinterpret_cast<char*>(lines.data());
 }
 
@@ -97,15 +99,3 @@ EXPORT void run(const Instruction* instructions, int64_t length, const Threads* 
 }
 
 EXPORT const char* source_digest() { return SOURCE_DIGEST; }
-
-// How many of avx2, avx512, avx512_vnni and avx512_bf16, in that order, this processor and its operating system can run.
-EXPORT int x86_level() {
-#if defined(__x86_64__)
-  if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return 0;
-  if (!__builtin_cpu_supports("avx512bw") || !__builtin_cpu_supports("avx512dq") || !__builtin_cpu_supports("avx512vl"))
-    return 1;
-  return !__builtin_cpu_supports("avx512vnni") ? 2 : !__builtin_cpu_supports("avx512bf16") ? 3 : 4;
-#else
-  return 0;
-#endif
-}

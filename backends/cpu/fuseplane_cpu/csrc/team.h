@@ -45,7 +45,7 @@ class Worker {
 
   void barrier();
 
-  // This thread's own memory, aligned to a cache line. It lasts until the next call.
+  // This thread's own memory, aligned to a cache line. It lasts until the next call, and can be read 1 KiB past its end.
   char* scratch(size_t bytes);
 
   const int index, count;

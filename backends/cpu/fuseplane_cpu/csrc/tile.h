@@ -57,10 +57,11 @@ const Bits kUpperHalves = Bits{} + 0xffff0000;
 template <class F, int kRows, int kVectors>
 INLINE void accumulate(Vec (&sums)[kRows][kVectors], const Operand<F>* x, const Stored<F>* const (&w)[kVectors]) {
   [[maybe_unused]] Bits pairs[kVectors];
-  if constexpr (F::kPack == 2 && kLanes == 16) {
+  constexpr bool kHoldsPairs = kTileRows == 12;  // as with 32 registers
+  if constexpr (F::kPack == 2 && kHoldsPairs) {
     UNROLL for (int v = 0; v < kVectors; v++) pairs[v] = load<Bits>(w[v]);
   }
-#if defined(ISA_AVX512_BF16)
+#if defined(HAS_BFLOAT16_PRODUCTS)
   if constexpr (std::is_same_v<F, BFloat16>) {
     UNROLL for (int r = 0; r < kRows; r++) {
       Bits value = Bits{} + load<uint32_t>(x + r * kRun);
@@ -73,13 +74,13 @@ INLINE void accumulate(Vec (&sums)[kRows][kVectors], const Operand<F>* x, const 
       Vec columns[kVectors];
       UNROLL for (int v = 0; v < kVectors; v++) {
         if constexpr (F::kPack == 1) columns[v] = F::read(w[v]);
-        else if constexpr (kLanes == 16) columns[v] = (Vec)(k == 0 ? pairs[v] << 16 : pairs[v] & 0xffff0000);
+        else if constexpr (kHoldsPairs) columns[v] = (Vec)(k == 0 ? pairs[v] << 16 : pairs[v] & 0xffff0000);
         // AVX2 has no register to spare, for the pair or for a mask.
         else if (k == 0) columns[v] = (Vec)(load<Bits>(opaque(w[v])) << 16);
         else columns[v] = (Vec)(load<Bits>(w[v]) & *opaque(&kUpperHalves));
       }
       UNROLL for (int r = 0; r < kRows; r++) {
-        Vec value = splat(x[r * kRun + k]);
+        const float value = x[r * kRun + k];
         UNROLL for (int v = 0; v < kVectors; v++) add_product(sums[r][v], columns[v], value);
       }
     }
@@ -94,7 +95,11 @@ __attribute__((noinline)) void tile_of(
   Lookahead ahead = lookahead;
   constexpr int kPerPanel = kPanel / kLanes, kCount = Panels::kCount;
   // With few rows, more columns at once keep enough independent sums in flight.
+#if defined(ISA_NEON)
+  constexpr int kVectors = kRows <= 2 ? 8 : kRows <= 5 ? 4 : 2;
+#else
   constexpr int kVectors = kRows <= 2 ? std::min(kCount * kPerPanel, 2 * kCount) : 2;
+#endif
   UNROLL for (int first = 0; first < kCount * kPerPanel; first += kVectors) {
     Vec sums[kRows][kVectors];
     UNROLL for (int r = 0; r < kRows; r++) UNROLL for (int v = 0; v < kVectors; v++) sums[r][v] = Vec{};
@@ -119,8 +124,17 @@ __attribute__((noinline)) void tile_of(
   }
 }
 
+#if defined(ISA_NEON_BF16)
+#include "neon_tile.h"
+#endif
+
 template <class F, int kRows = kTileRows, class... Arguments>
 INLINE void tile(int rows, const Arguments&... arguments) {
+#if defined(ISA_NEON_BF16)
+  if constexpr (std::is_same_v<F, BFloat16> && kRows >= kLeastPairedRows)
+    return rows == kRows ? paired_tile_of<kRows>(arguments...) : tile<F, kRows - 1>(rows, arguments...);
+  else
+#endif
   if (rows == kRows) tile_of<F, kRows>(arguments...);
   else if constexpr (kRows > 1) tile<F, kRows - 1>(rows, arguments...);
 }

@@ -1,7 +1,7 @@
-// Vectors of the build's width, and arithmetic on them. Every intrinsic that the kernels use is in this file.
+// Vectors of the build's width, and arithmetic on them. Every intrinsic on vectors that the kernels use is in this file.
 //
-// The build defines one of ISA_AVX512_BF16, ISA_AVX512_VNNI, ISA_AVX512, ISA_AVX2 and ISA_PORTABLE. It also turns off
-// contraction on x86, so a result is rounded where the source says, however the compiler has inlined it.
+// The build defines ISA_ and the name of one set in build.py. In all but the portable set it also turns off
+// contraction, so a result is rounded where the source says, however the compiler has inlined it.
 #pragma once
 
 #include <algorithm>
@@ -9,17 +9,38 @@
 #include <cstdint>
 #include <cstring>
 
+#if defined(ISA_AMX)
+#define ISA_AVX512_BF16
+#endif
 #if defined(ISA_AVX512_BF16)
 #define ISA_AVX512_VNNI
 #endif
 #if defined(ISA_AVX512_VNNI)
 #define ISA_AVX512
 #endif
-#if !defined(ISA_PORTABLE) && !defined(ISA_AVX512_BF16)
+#if defined(ISA_AVX_VNNI)
+#define ISA_AVX2
+#endif
+#if defined(ISA_NEON_DOTPROD) || defined(ISA_NEON_BF16)
+#define ISA_NEON
+#endif
+
+#if !defined(ISA_PORTABLE)
+#define HAS_BYTE_PRODUCTS
+#endif
+#if defined(ISA_AVX512_VNNI) || defined(ISA_AVX_VNNI) || defined(ISA_NEON)
+#define HAS_QUADS
+#endif
+#if defined(ISA_AVX512_BF16) || defined(ISA_NEON_BF16)
+#define HAS_BFLOAT16_PRODUCTS
+#elif defined(ISA_AVX512) || defined(ISA_AVX2)
 #define HAS_FIXED_POINT
 #endif
+
 #if defined(INTRINSICS_HEADER)
 #include INTRINSICS_HEADER
+#elif defined(ISA_NEON)
+#include <arm_neon.h>
 #elif !defined(ISA_PORTABLE)
 #include <immintrin.h>
 #endif
@@ -32,6 +53,8 @@
 constexpr int kLanes = 16, kTileRows = 12;
 #elif defined(ISA_AVX2)
 constexpr int kLanes = 8, kTileRows = 6;
+#elif defined(ISA_NEON)
+constexpr int kLanes = 4, kTileRows = 12;
 #else
 constexpr int kLanes = 4, kTileRows = 4;
 #endif
@@ -62,7 +85,9 @@ INLINE void store(void* to, T value) {
 // Keeps a running sum in one register, in program order. Left alone, GCC shuffles a full tile through the stack.
 template <class T>
 INLINE void pin([[maybe_unused]] T& value) {
-#if !defined(ISA_PORTABLE) && !defined(INTRINSICS_HEADER)
+#if defined(ISA_NEON)
+  asm volatile("" : "+w"(value));
+#elif !defined(ISA_PORTABLE) && !defined(INTRINSICS_HEADER)
   asm volatile("" : "+v"(value));
 #endif
 }
@@ -106,7 +131,20 @@ INLINE float reduce(Vec v, Combine combine) {
 INLINE float lane_sum(Vec v) { return reduce(v, [](Vec a, Vec b) { return a + b; }); }
 INLINE float lane_max(Vec v) { return reduce(v, [](Vec a, Vec b) { return vmax(a, b); }); }
 
-#if defined(ISA_AVX512)
+#if defined(ISA_NEON)
+
+INLINE Vec multiply_add(Vec a, Vec b, Vec c) { return vfmaq_f32(c, a, b); }
+INLINE Bits widen(Halves h) { return (Bits)vmovl_u16((uint16x4_t)h); }
+INLINE Vec from_float16(Halves h) { return vcvt_f32_f16((float16x4_t)h); }
+INLINE Halves to_float16(Vec v) { return (Halves)vcvt_f16_f32(v); }
+INLINE Ints widen(LaneBytes b) { return (Ints)vmovl_s16(vget_low_s16(vmovl_s8((int8x8_t)vdup_n_u32(load<uint32_t>(&b))))); }
+INLINE Ints dot_short_pairs(Shorts a, Shorts b) {
+  const int16x8_t x = (int16x8_t)a, y = (int16x8_t)b;
+  return (Ints)vpaddq_s32(vmull_s16(vget_low_s16(x), vget_low_s16(y)), vmull_high_s16(x, y));
+}
+INLINE Bits look_up(Bits table, Bits codes) { return (Bits)vqtbl1q_u8((uint8x16_t)table, (uint8x16_t)codes); }
+
+#elif defined(ISA_AVX512)
 
 INLINE Vec multiply_add(Vec a, Vec b, Vec c) { return _mm512_fmadd_ps(a, b, c); }
 INLINE Bits widen(Halves h) { return (Bits)_mm512_cvtepu16_epi32((__m256i)h); }
@@ -167,24 +205,45 @@ INLINE Halves to_float16(Vec v) {
 
 #endif
 
-// sum += a * b. Given the intrinsic, GCC picks a form that overwrites a factor, and then spends moves on a full tile.
-INLINE void add_product(Vec& sum, Vec a, Vec b) {
-#if defined(ISA_PORTABLE) || defined(INTRINSICS_HEADER)
-  sum = multiply_add(a, b, sum);
+// sum += a * b. Given the intrinsic, GCC picks a form that overwrites a factor or needs `b` in every lane, and then
+// spends moves on a full tile.
+INLINE void add_product(Vec& sum, Vec a, float b) {
+#if defined(ISA_NEON)
+  asm volatile("fmla %0.4s, %1.4s, %2.s[0]" : "+w"(sum) : "w"(a), "w"(b));
+#elif defined(ISA_PORTABLE) || defined(INTRINSICS_HEADER)
+  sum = multiply_add(a, splat(b), sum);
 #else
-  asm volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+  asm volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(splat(b)));
 #endif
 }
 
-#if defined(ISA_AVX512_VNNI)
-// Each lane of `a` holds four unsigned bytes, and of `b` four signed ones.
+// Without this prefix, the assembler gives a VNNI instruction its AVX-512 encoding.
+#if defined(ISA_AVX_VNNI)
+#define VNNI(instruction) "%{vex%} " instruction
+#else
+#define VNNI(instruction) instruction
+#endif
+
+#if defined(HAS_QUADS)
+// Each lane of `a` and `b` holds four bytes. Those of `b` are signed, and on x86 those of `a` are unsigned.
 INLINE void add_quads(Ints& sum, Bits a, Bits b) {
-#if defined(INTRINSICS_HEADER)
+#if defined(ISA_NEON)
+  pin(sum = (Ints)vdotq_s32((int32x4_t)sum, (int8x16_t)a, (int8x16_t)b));
+#elif !defined(INTRINSICS_HEADER)
+  asm volatile(VNNI("vpdpbusd %2, %1, %0") : "+v"(sum) : "v"(a), "v"(b));
+#elif defined(ISA_AVX512)
   sum = (Ints)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)a, (__m512i)b);
 #else
-  asm volatile("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+  sum = (Ints)_mm256_dpbusd_avx_epi32((__m256i)sum, (__m256i)a, (__m256i)b);
 #endif
 }
+
+// What must be added to a signed byte of `a`.
+#if defined(ISA_NEON)
+constexpr int kQuadOffset = 0;
+#else
+constexpr int kQuadOffset = 128;
+#endif
 #endif
 
 #if defined(HAS_FIXED_POINT)
@@ -200,8 +259,8 @@ INLINE Shorts low_halves(Bits a, Bits b) {
 
 // Each lane of `a` and `b` holds two signed 16-bit numbers. The sum wraps.
 INLINE void add_pairs(Ints& sum, Bits a, Bits b) {
-#if defined(ISA_AVX512_VNNI) && !defined(INTRINSICS_HEADER)
-  asm volatile("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+#if defined(HAS_QUADS) && !defined(INTRINSICS_HEADER)
+  asm volatile(VNNI("vpdpwssd %2, %1, %0") : "+v"(sum) : "v"(a), "v"(b));
 #else
   pin(sum = (Ints)((Bits)sum + (Bits)dot_short_pairs((Shorts)a, (Shorts)b)));
 #endif
@@ -247,6 +306,16 @@ INLINE Halves to_bfloat16(Vec v) { return (Halves)_mm512_cvtneps_pbh(v); }
 INLINE Vec round_to_bfloat16(Vec v) { return from_bfloat16(to_bfloat16(v)); }
 // Each lane of `a` and `b` holds two bfloat16 values.
 INLINE Vec dot_pairs(Bits a, Bits b, Vec sum) { return _mm512_dpbf16_ps(sum, (__m512bh)a, (__m512bh)b); }
+
+#elif defined(ISA_NEON_BF16)
+
+INLINE Halves to_bfloat16(Vec v) { return (Halves)vreinterpret_u16_bf16(vcvt_bf16_f32(v)); }
+INLINE Vec round_to_bfloat16(Vec v) { return from_bfloat16(to_bfloat16(v)); }
+INLINE bfloat16x8_t as_pairs(Bits v) { return vreinterpretq_bf16_u32((uint32x4_t)v); }
+INLINE Vec dot_pairs(Bits a, Bits b, Vec sum) { return vbfdotq_f32(sum, as_pairs(a), as_pairs(b)); }
+// Each half of `a` and `b` holds four bfloat16 values. Lane 2 * i + j gains half i of `a` times half j of `b`. The
+// architecture defines the result as that of two `dot_pairs`, to the bit.
+INLINE void add_matrix_product(Vec& sum, Bits a, Bits b) { pin(sum = vbfmmlaq_f32(sum, as_pairs(a), as_pairs(b))); }
 
 #else
 
