@@ -205,15 +205,21 @@ INLINE Halves to_float16(Vec v) {
 
 #endif
 
-// sum += a * b. Given the intrinsic, GCC picks a form that overwrites a factor or needs `b` in every lane, and then
-// spends moves on a full tile.
+// sum += a * b. Given the intrinsic, GCC picks a form that overwrites a factor, and then spends moves on a full tile.
+INLINE void add_product(Vec& sum, Vec a, Vec b) {
+#if defined(ISA_PORTABLE) || defined(INTRINSICS_HEADER) || defined(ISA_NEON)
+  pin(sum = multiply_add(a, b, sum));
+#else
+  asm volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+#endif
+}
+
+// NEON multiplies by one lane, where GCC would first copy it to the others.
 INLINE void add_product(Vec& sum, Vec a, float b) {
 #if defined(ISA_NEON)
   asm volatile("fmla %0.4s, %1.4s, %2.s[0]" : "+w"(sum) : "w"(a), "w"(b));
-#elif defined(ISA_PORTABLE) || defined(INTRINSICS_HEADER)
-  sum = multiply_add(a, splat(b), sum);
 #else
-  asm volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(splat(b)));
+  add_product(sum, a, splat(b));
 #endif
 }
 
