@@ -8,6 +8,7 @@ from fuseplane.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from fuseplane.async_llm import AsyncLLM as AsyncLLM
+    from fuseplane.config.pooler import PoolingParams as PoolingParams
     from fuseplane.engine_args import AsyncEngineArgs as AsyncEngineArgs
     from fuseplane.engine_args import EngineArgs as EngineArgs
     from fuseplane.errors import FuseplaneError as FuseplaneError
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
     from fuseplane.inputs import TokensPrompt as TokensPrompt
     from fuseplane.llm import LLM as LLM
     from fuseplane.outputs import CompletionOutput as CompletionOutput
+    from fuseplane.outputs import PoolingRequestOutput as PoolingRequestOutput
     from fuseplane.outputs import RequestOutput as RequestOutput
     from fuseplane.outputs import RequestOutputKind as RequestOutputKind
     from fuseplane.sampling_params import BeamSearchParams as BeamSearchParams
@@ -32,6 +34,8 @@ _MODULES = {
     "FuseplaneError": "errors",
     "LLM": "llm",
     "LoRARequest": "inputs",
+    "PoolingParams": "config.pooler",
+    "PoolingRequestOutput": "outputs",
     "RequestOutput": "outputs",
     "RequestOutputKind": "outputs",
     "SamplingParams": "sampling_params",

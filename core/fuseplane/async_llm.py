@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing
 from typing import Any, Self
 
+from fuseplane.config.pooler import PoolingParams
 from fuseplane.config.vllm import check_call
 from fuseplane.engine.stats import EngineStats
 from fuseplane.engine_args import EngineArgs
@@ -17,7 +18,7 @@ from fuseplane.frontend.forking import require_owner
 from fuseplane.frontend.output_check import checked
 from fuseplane.frontend.request import Request
 from fuseplane.inputs import LoRARequest, Prompt
-from fuseplane.outputs import RequestOutput, RequestOutputKind
+from fuseplane.outputs import PoolingRequestOutput, RequestOutput, RequestOutputKind
 from fuseplane.sampling_params import SamplingParams
 from fuseplane.text.tokenizer import Tokenizer
 
@@ -63,6 +64,37 @@ class AsyncLLM:
             async for _, output in outputs:
                 yield output
 
+    async def encode(
+        self, prompt: Prompt, pooling_params: PoolingParams | None = None, request_id: str | None = None, **options: Any
+    ) -> AsyncGenerator[PoolingRequestOutput, None]:
+        """One output, in the form of `generate`. Any field of `PoolingParams` is also a keyword."""
+        options |= {"pooling_params": pooling_params, "request_id": request_id}
+        yield (await self._pool(None, [prompt], **options))[0]
+
+    async def embed(self, prompts: Prompt | Sequence[Prompt], **options: Any) -> list[PoolingRequestOutput]:
+        """This and the next two are as `LLM`'s. Cancelling one aborts its requests."""
+        return await self._pool("embed", prompts, **options)
+
+    async def classify(self, prompts: Prompt | Sequence[Prompt], **options: Any) -> list[PoolingRequestOutput]:
+        return await self._pool("classify", prompts, **options)
+
+    async def score(
+        self, queries: Prompt | Sequence[Prompt], documents: Prompt | Sequence[Prompt], **options: Any
+    ) -> list[PoolingRequestOutput]:
+        return await self._pool("score", queries, documents, **options)
+
+    async def _pool(
+        self, task: str | None, *inputs: Any, pooling_params: Any = None, request_id: str | None = None, **options: Any
+    ) -> list[PoolingRequestOutput]:
+        require_owner(self._pid)
+        pooler = self._thread.engine.inputs.pooler(task)
+        make: Any = pooler.score if task == "score" else pooler.encode
+        job = await asyncio.to_thread(make, *inputs, pooling_params, options)
+        for request in job.requests if request_id is not None else ():
+            request.request_id = request_id
+        await finish_requests(self._thread, job.requests)
+        return list(job.outputs())
+
     async def abort(self, request_id: str | Iterable[str]) -> None:
         """End every request with this id. Its last output has the finish reason "abort"."""
         self._thread.abort(self._thread.find({request_id} if isinstance(request_id, str) else set(request_id)))
@@ -97,6 +129,12 @@ class AsyncLLM:
 
     def __exit__(self, *_: object) -> None:
         self.shutdown()
+
+
+async def finish_requests(thread: EngineThread, requests: Sequence[Request]) -> None:
+    async with aclosing(run_requests(thread, requests, RequestOutputKind.FINAL_ONLY)) as outputs:
+        async for _ in outputs:
+            pass
 
 
 async def run_requests(

@@ -1,8 +1,11 @@
 """The forms that a prompt can take, and the adapter that it may ask for."""
 
 import os
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import NotRequired, TypeAlias, TypedDict
+from typing import Any, NotRequired, TypeAlias, TypedDict
+
+from fuseplane.errors import RequestError
 
 
 class TextPrompt(TypedDict):
@@ -17,6 +20,18 @@ class TokensPrompt(TypedDict):
 
 
 Prompt: TypeAlias = str | TextPrompt | TokensPrompt
+
+
+def listed(prompts: Any) -> list[Any]:
+    is_many = hasattr(prompts, "__iter__") and not isinstance(prompts, str | bytes | Mapping)
+    return list(prompts) if is_many else [prompts]
+
+
+def one_each(given: Any, num_prompts: int, what: str) -> Sequence[Any]:
+    each = given if isinstance(given, Sequence) else [given] * num_prompts
+    if len(each) != num_prompts:
+        raise RequestError(f"{num_prompts} prompts have {len(each)} {what}; give one, or one each")
+    return each
 
 
 @dataclass(frozen=True)

@@ -7,10 +7,11 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from itertools import zip_longest
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 from tqdm.auto import tqdm
 
+from fuseplane.config.pooler import PoolingParams
 from fuseplane.config.vllm import check_call
 from fuseplane.engine.stats import EngineStats
 from fuseplane.engine_args import EngineArgs
@@ -20,8 +21,8 @@ from fuseplane.frontend.forking import note_thread_pool, require_owner
 from fuseplane.frontend.llm_engine import LLMEngine
 from fuseplane.frontend.output_check import final_output
 from fuseplane.frontend.request import Request
-from fuseplane.inputs import LoRARequest, Prompt
-from fuseplane.outputs import BeamSearchOutput, RequestOutput
+from fuseplane.inputs import LoRARequest, Prompt, listed, one_each
+from fuseplane.outputs import BeamSearchOutput, PoolingRequestOutput, RequestOutput
 from fuseplane.sampling_params import BeamSearchParams, SamplingParams
 from fuseplane.text.chat import ChatPrompt, Message, is_batch
 from fuseplane.text.tokenizer import Tokenizer
@@ -30,6 +31,7 @@ if TYPE_CHECKING:
     from fuseplane.frontend.lora import LoadedLora
 
 Params = SamplingParams | Sequence[SamplingParams] | None
+Pooled = PoolingParams | Sequence[PoolingParams] | None
 LoRARequests = LoRARequest | Sequence[LoRARequest | None] | None
 
 
@@ -65,7 +67,7 @@ class LLM:
     ) -> list[RequestOutput]:
         """One output for each prompt, in order. If any prompt is refused, none is started."""
         check_call(vllm_arguments)
-        return self._run(_listed(prompts), sampling_params, use_tqdm, priority, lora_request)
+        return self._run(listed(prompts), sampling_params, use_tqdm, priority, lora_request)
 
     def chat(
         self,
@@ -97,7 +99,7 @@ class LLM:
             **(chat_template_kwargs or {}),
         }
         conversations: Any = messages if is_batch(messages) else [messages]
-        each = _one_each(sampling_params, len(conversations), "sets of parameters")
+        each = one_each(sampling_params, len(conversations), "sets of parameters")
         try:
             use = ToolUse(options["tools"], tool_choice, parallel_tool_calls)
         except RequestError:
@@ -119,11 +121,47 @@ class LLM:
         check_call(vllm_arguments)
         if not isinstance(params, BeamSearchParams):
             raise RequestError("beam_search takes a BeamSearchParams; import it from fuseplane")
-        listed = _listed(prompts)
-        pairs = zip(listed, self._loras(lora_request, len(listed)), strict=True)
+        each = listed(prompts)
+        pairs = zip(each, self._loras(lora_request, len(each)), strict=True)
         searches = [BeamSearch(self.engine, prompt, params, lora) for prompt, lora in pairs]
         self._take_turn(lambda engine: _run_searches(engine, searches, params.max_tokens, use_tqdm))
         return [search.output() for search in searches]
+
+    def encode(
+        self,
+        prompts: Prompt | Sequence[Prompt],
+        pooling_params: Pooled = None,
+        *,
+        use_tqdm: bool = True,
+        pooling_task: Literal["embed", "classify"] | None = None,
+        **options: Any,
+    ) -> list[PoolingRequestOutput]:
+        """A pooling model's vector for each prompt, in order. Any field of `PoolingParams` is also a keyword."""
+        job = self.engine.inputs.pooler(pooling_task).encode(prompts, pooling_params, options)
+        self._take_turn(lambda engine: _run_requests(engine, job.requests, use_tqdm))
+        return job.outputs()
+
+    def embed(self, prompts: Prompt | Sequence[Prompt], **options: Any) -> list[PoolingRequestOutput]:
+        """As `encode`. Each output has `outputs.embedding`."""
+        return self.encode(prompts, pooling_task="embed", **options)
+
+    def classify(self, prompts: Prompt | Sequence[Prompt], **options: Any) -> list[PoolingRequestOutput]:
+        """As `encode`. Each output has `outputs.probs`."""
+        return self.encode(prompts, pooling_task="classify", **options)
+
+    def score(
+        self,
+        queries: Prompt | Sequence[Prompt],
+        documents: Prompt | Sequence[Prompt],
+        *,
+        use_tqdm: bool = True,
+        pooling_params: Pooled = None,
+        **options: Any,
+    ) -> list[PoolingRequestOutput]:
+        """`outputs.score` for each document, with the one query or its own: a cross-encoder's, or else the cosine."""
+        job = self.engine.inputs.pooler("score").score(queries, documents, pooling_params, options)
+        self._take_turn(lambda engine: _run_requests(engine, job.requests, use_tqdm))
+        return job.outputs()
 
     def get_tokenizer(self) -> Tokenizer:
         return self.engine.inputs.require_tokenizer("get_tokenizer")
@@ -165,8 +203,8 @@ class LLM:
         lora_requests: LoRARequests,
         cache_salt: str | None = None,
     ) -> list[RequestOutput]:
-        each = _one_each(SamplingParams() if given is None else given, len(prompts), "sets of parameters")
-        ranks = _one_each(0 if priorities is None else priorities, len(prompts), "priorities")
+        each = one_each(SamplingParams() if given is None else given, len(prompts), "sets of parameters")
+        ranks = one_each(0 if priorities is None else priorities, len(prompts), "priorities")
         requests, loras = [], self._loras(lora_requests, len(prompts))
         for index, (prompt, params, priority, lora) in enumerate(zip(prompts, each, ranks, loras, strict=True)):
             try:
@@ -180,7 +218,7 @@ class LLM:
 
     def _loras(self, given: LoRARequests, num_prompts: int) -> "list[LoadedLora | None]":
         """Each adapter is looked up once, so that a call sees one version of it."""
-        each = _one_each([given] * num_prompts if isinstance(given, str) else given, num_prompts, "LoRA requests")
+        each = one_each([given] * num_prompts if isinstance(given, str) else given, num_prompts, "LoRA requests")
         distinct = {repr(one): one for one in each}
         loaded = {key: self.engine.inputs.lora_for(one) for key, one in distinct.items()}
         return [loaded[repr(one)] for one in each]
@@ -229,15 +267,3 @@ def _run_searches(engine: LLMEngine, searches: list[BeamSearch], max_tokens: int
             while engine.has_work:
                 engine.step()
             bar.update()
-
-
-def _one_each(given: Any, num_prompts: int, what: str) -> Sequence[Any]:
-    each = given if isinstance(given, Sequence) else [given] * num_prompts
-    if len(each) != num_prompts:
-        raise RequestError(f"{num_prompts} prompts have {len(each)} {what}; give one, or one each")
-    return each
-
-
-def _listed(prompts: Any) -> list[Prompt]:
-    is_many = hasattr(prompts, "__iter__") and not isinstance(prompts, str | bytes | Mapping)
-    return list(prompts) if is_many else [prompts]

@@ -68,6 +68,36 @@ class RequestOutput:
 
 
 @dataclass
+class PoolingOutput:
+    data: Any  # a float32 tensor: an embedding, a value for each label, or one score
+
+    @property
+    def embedding(self) -> list[float]:
+        return list(self.data.tolist())
+
+    probs = embedding
+
+    @property
+    def score(self) -> float:
+        return float(self.data)
+
+    @property
+    def hidden_size(self) -> int:
+        return len(self.data)
+
+    num_classes = hidden_size
+
+
+@dataclass
+class PoolingRequestOutput:
+    request_id: str
+    outputs: PoolingOutput
+    prompt_token_ids: list[int]
+    num_cached_tokens: int
+    finished: bool = True
+
+
+@dataclass
 class BeamSearchSequence:
     """One beam. `tokens` and `text` include the prompt; `logprobs` covers the generated tokens."""
 

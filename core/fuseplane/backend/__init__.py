@@ -13,7 +13,7 @@ from fuseplane.backend.program import Call, Capture, Inductor, Program, Replay, 
 from fuseplane.backend.quantization import NVFP4_ACTIVATIONS, LinearTensors, QuantScheme, WeightScheme
 from fuseplane.backend.specs import LOGIT_ROWS, TOKEN_SHARD, TOKENS, Constant, Parameter, TensorSpec, row_counts
 from fuseplane.backend.states import StateLayer, States
-from fuseplane.backend.step import Sampling, Step, TokenMasks
+from fuseplane.backend.step import Sampling, Sequences, Step, TokenMasks
 from fuseplane.backend.tilings import Tilings, Tuning, token_bucket
 from fuseplane.backend.transport import Transport, Write
 from fuseplane.config.base import Settings
@@ -69,6 +69,7 @@ __all__ = [
     "Runtime",
     "Sampling",
     "Saved",
+    "Sequences",
     "Settings",
     "SettingsError",
     "Setup",

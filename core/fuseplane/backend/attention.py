@@ -45,7 +45,7 @@ class AttentionLayer:
 
 @dataclass(frozen=True)
 class CacheSpec:
-    layers: tuple[AttentionLayer, ...]
+    layers: tuple[AttentionLayer, ...]  # an encoder has none, and no attention backend is asked to serve it
     dtype: torch.dtype
     block_size: int
     max_tokens: int  # in a step
@@ -61,7 +61,7 @@ class CacheSpec:
     @property
     def window(self) -> int | None:
         """How far back any of these layers looks. None if one of them sees the whole context."""
-        widest = max(layer.window or self.max_context for layer in self.layers)
+        widest = max((layer.window or self.max_context for layer in self.layers), default=self.max_context)
         return widest if widest < self.max_context else None
 
     @property

@@ -40,6 +40,14 @@ class TokenMasks:
     bits: torch.Tensor  # [masks, words] int32: token t is allowed if bit t % 32 of word t // 32 is set
 
 
+@dataclass(frozen=True)
+class Sequences:
+    """Where each sequence's tokens lie in a step. Tokens past the last sequence's are padding."""
+
+    query_starts: torch.Tensor  # [seqs + 1], as in `Step`
+    seq_count: torch.Tensor  # [1]
+
+
 @dataclass
 class Step:
     """Integers are int32. A sequence's tokens are consecutive, and are the last of its context."""
@@ -63,6 +71,8 @@ class Step:
     seq_count: torch.Tensor | None = None  # [1]: `num_seqs`, for kernels in a graph. An engine's step always has it
     transport: Transport | None = None  # if these tensors are on a device: what writes them
     states: States | None = None  # if the model has recurrent layers
+    sequences: Sequences | None = None  # an engine's step always has it
+    token_type_ids: torch.Tensor | None = None  # [tokens], for an encoder: which text of a pair each belongs to
     # With enable_lora: the slot of each row's adapter, or -1.
     lora_slots: torch.Tensor | None = None  # [tokens]
     logit_lora_slots: torch.Tensor | None = None  # [rows]

@@ -29,7 +29,7 @@ def _why_not_invariant(plan: Plan) -> str | None:
     selector = plan.selector
     if len(plan.ranges) > 1:
         return "the fusions differ with the length of a step"
-    for attention in selector.attention:
+    for attention in selector.attention if plan.cache.layers else ():
         if not attention.chosen.is_invariant:
             return f"attention has no invariant kernel{_others(attention.passed_over)}"
     for node, op in op_nodes(plan.graph):

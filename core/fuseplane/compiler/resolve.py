@@ -55,6 +55,12 @@ def resolve(
     for flag, needed in dict.fromkeys((one.flag, needed) for one in fusions for needed in one.needs.flags):
         table.link(flag, needed)
 
+    if model.config.is_encoder:
+        whole = Origin(False, "level", "an encoder reads each input whole, and keeps no cache")
+        table.origins |= dict.fromkeys(("enable_chunked_prefill", "enable_prefix_caching"), whole)
+        if table.settings().max_num_batched_tokens < model.max_context:
+            table.fill("max_num_batched_tokens", replace(whole, value=model.max_context))
+
     settings = table.settings()
     if not settings.enable_chunked_prefill and settings.max_num_batched_tokens < model.max_context:
         raise SettingsError(

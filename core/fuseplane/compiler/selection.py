@@ -143,6 +143,8 @@ class Selector:
         return Choice(owner.chosen, choice.passed_over | owner.passed_over)
 
     def _choose_attention(self, cache: CacheSpec, outputs: Collection[str]) -> Choice[AttentionBackend]:
+        if not cache.layers:
+            return Choice(REFERENCE_ATTENTION, {})
         wanted, names = self._wanted_attention, [*(backend.name for backend in self._backends), REFERENCE]
 
         def declines(backend: AttentionBackend) -> str | None:

@@ -48,6 +48,10 @@ def _trace(model: ModelDescription, placement: Placement, outputs: Sequence[str]
         logit_rows=recorder.input("logit_rows", TensorSpec(LOGIT_ROWS, (), torch.int32)),
         cache=recorder.input("cache"),
         states=recorder.input("states"),
+        sequences=recorder.input("sequences") if model.pooling else None,
+        token_type_ids=recorder.input("token_type_ids", TensorSpec(TOKENS, (), torch.int32))
+        if model.config.is_encoder
+        else None,
         dtype=model.dtype,
         max_context=model.max_context,
         checkpoint_format=model.checkpoint_format,

@@ -2,5 +2,14 @@
 
 from fuseplane.config.compilation import CompilationConfig, CompilationMode, CUDAGraphMode, KernelConfig, PassConfig
 from fuseplane.config.engine import EngineSettings
+from fuseplane.config.pooler import PoolerConfig
 
-__all__ = ["CUDAGraphMode", "CompilationConfig", "CompilationMode", "EngineSettings", "KernelConfig", "PassConfig"]
+__all__ = [
+    "CUDAGraphMode",
+    "CompilationConfig",
+    "CompilationMode",
+    "EngineSettings",
+    "KernelConfig",
+    "PassConfig",
+    "PoolerConfig",
+]

@@ -139,6 +139,12 @@ COMPILATION = _names("""
     dynamic_shapes_config fast_moe_cold_start full_cuda_graph inductor_compile_config max_capture_size
     max_cudagraph_capture_size use_cudagraph use_inductor""")
 PASSES = _names("eliminate_noops enable_noop fuse_minimax_qk_norm")
+POOLING = {
+    **_names("task output_kind skip_reading_prefix_cache"),
+    **_names("enable_chunked_processing max_embed_len", "split long texts yourself, or truncate them"),
+    **_names("tok_pooling_type step_tag_id returned_token_ids", "a sequence gives one vector, so leave it out"),
+    **_names("logit_bias logit_scale logit_mean logit_sigma", "set use_activation to false, and scale the logits"),
+}
 # Their flags take several values.
 LISTS = (
     *("allowed_media_domains", "cuda_graph_sizes", "cudagraph_capture_sizes", "ignore_patterns"),

@@ -69,6 +69,7 @@ class NewRequest:
     priority: int = 0  # the lower, the more urgent
     cache_salt: str | None = None
     lora: LoraFile | None = None
+    token_type_ids: list[int] | None = None  # for an encoder's pair of texts; otherwise all are 0
     keeps_blocks: bool = False  # after it finishes, until it is aborted, so that other requests can fork from it
     parent: int | None = None  # a finished request that keeps its blocks, and which this prompt continues
 
@@ -92,3 +93,4 @@ class Update(NamedTuple):
     prefill: Prefill | None = None  # with a request's first token
     logprobs: list[Logprobs] | None = None
     hidden_states: list[list[float]] | None = None
+    pooled: Any = None  # a pooling model's float32 array, which is its only output

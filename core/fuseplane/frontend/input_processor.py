@@ -28,12 +28,19 @@ from fuseplane.text.tokenizer import Tokenizer, load_tokenizer
 
 if TYPE_CHECKING:
     from fuseplane.frontend.lora import LoadedLora, Loras
+    from fuseplane.frontend.pooling import Pooler
     from fuseplane.loading.description import ModelDescription
     from fuseplane.parsing.chats import Chats, Turn
     from fuseplane.parsing.tools import ToolUse
 
 _PROMPT_KEYS = {"prompt", "prompt_token_ids", "cache_salt", *PROMPT_ENTRIES}
 _MORE_CACHE = "give the cache more memory (gpu_memory_utilization or kv_cache_memory_bytes)"
+_TASKS = {
+    "generate": ("generate text", "generate or chat (/v1/completions, /v1/chat/completions)"),
+    "embed": ("give embeddings", "embed (/v1/embeddings)"),
+    "classify": ("classify", "classify (/classify)"),
+    "score": ("score pairs of texts", "score (/score, /v1/rerank)"),
+}
 _MAX_BAD_WORD_TOKENS = 1 << 14  # it bounds the time for which a step looks them up
 
 
@@ -108,6 +115,7 @@ class InputProcessor:
         *,
         cache_salt: str | None = None,
         priority: int = 0,
+        pools: bool = False,
         lora: LoadedLora | None = None,
     ) -> Request:
         """Raises `RequestError`, and touches no state that another request depends on. Any thread may call it.
@@ -115,6 +123,8 @@ class InputProcessor:
         `cache_salt` takes the place of the prompt's own.
         """
         require_owner(self._pid)
+        if not pools:
+            self.require_task("generate")
         given = params
         params, stop_ids, token_filter = self._resolve(params)
         eos_ids, reading, markup = frozenset() if params.ignore_eos else self.eos_token_ids, None, {}
@@ -174,8 +184,27 @@ class InputProcessor:
     def chats(self) -> Chats:
         from fuseplane.parsing.chats import Chats, Formats  # not before the first chat, so that a start does not wait
 
+        self.require_task("generate")
         formats = Formats(self._output_formats, self._settings.tool_call_parser, self._settings.reasoning_parser)
         return Chats(self.require_tokenizer("chat"), formats, self.eos_token_ids)
+
+    def pooler(self, task: str | None) -> Pooler:
+        """With no `task`, any model that pools will do."""
+        self.require_task(task or ("classify" if self._model.pooling and self._model.pooling.labels else "embed"))
+        return self._pooler
+
+    @cached_property
+    def _pooler(self) -> Pooler:
+        from fuseplane.frontend.pooling import Pooler
+
+        return Pooler(self, self._model)
+
+    def require_task(self, task: str) -> None:
+        own = self._model.pooling.tasks if self._model.pooling else ("generate",)
+        if task not in own:
+            remedy = " or ".join(_TASKS[one][1] for one in own)
+            remedy += ", or start it with runner=pooling" * (task == "embed" and "generate" in own)
+            raise RequestError(f"this model cannot {_TASKS[task][0]}; use {remedy}")
 
     def prompt_limit(self, params: Any) -> int | None:
         """A text with far more tokens is refused before it is tokenised whole, unless it is to be truncated."""

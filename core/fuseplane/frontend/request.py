@@ -3,7 +3,7 @@
 import time
 from collections.abc import Mapping, Set
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from fuseplane.engine.messages import NewRequest, Update
 from fuseplane.errors import RequestError
@@ -104,6 +104,7 @@ class Completion:
         self.token_ids: list[int] = []
         self.logprobs: list[Logprobs] = []
         self.hidden_states: list[list[float]] = []
+        self.pooled: Any = None
         self.cumulative_logprob = 0.0
         self.finish_reason: FinishReason | None = None
         self.stop_reason: int | str | None = None
@@ -112,6 +113,7 @@ class Completion:
 
     def update(self, update: Update) -> None:
         """A stop string can end it before the update's last token."""
+        self.pooled = update.pooled
         for place, token in enumerate(update.token_ids):
             if update.logprobs:
                 self.logprobs.append(update.logprobs[place])

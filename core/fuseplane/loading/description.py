@@ -21,6 +21,7 @@ from fuseplane.loading.quantization import choose_format, stored_format
 from fuseplane.loading.sources import CheckpointSource, Source
 from fuseplane.log import logger
 from fuseplane.models.config import Architecture, ModelConfig, TransformersConfig
+from fuseplane.models.pooling import Pooling
 from fuseplane.plugins import Plugins
 
 _DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
@@ -36,6 +37,7 @@ class ModelDescription(GenerationConfig):
     dtype: torch.dtype
     max_context: int
     checkpoint_format: CheckpointFormat | None
+    pooling: Pooling | None = None  # if it gives embeddings or scores, and no text
 
     def open_weights(self, load_format: str) -> Source:
         if load_format == "dummy":

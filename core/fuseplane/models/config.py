@@ -38,6 +38,7 @@ class ModelConfig(BaseModel):
     model_config = ConfigDict(extra="ignore", frozen=True, allow_inf_nan=False, defer_build=True)
     aliases: ClassVar[dict[str, str]] = {}  # other names for fields, as in transformers' `attribute_map`
     names: ClassVar[ModuleNames] = USUAL_NAMES
+    is_encoder: ClassVar[bool] = False
 
     vocab_size: PositiveInt
     max_position_embeddings: PositiveInt

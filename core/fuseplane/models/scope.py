@@ -47,6 +47,8 @@ class Tracing:
     checkpoint_format: CheckpointFormat | None
     placement: Placement
     group: Value | None  # None on one rank
+    sequences: Value | None = None  # for a model that pools
+    token_type_ids: Value | None = None  # for an encoder
     attention_indices: Iterator[int] = field(default_factory=count)
     state_layers: list[StateLayer] = field(default_factory=list)
     outputs: dict[str, Value] = field(default_factory=dict)  # what a request may ask for, besides logits

@@ -43,6 +43,7 @@ from fuseplane.ops.latent import expanded_attention, head_linear, latent_attenti
 from fuseplane.ops.lora import lora
 from fuseplane.ops.moe import Activation, ClampedGate, Routing, experts, route, scale_by_expert
 from fuseplane.ops.paged import attention, rope_write_kv, rotary_embedding, write_kv
+from fuseplane.ops.pooling import activate, encoder_attention, pool
 from fuseplane.ops.quantization import dequantize, dequantize_weight, quantize, quantized_linear
 from fuseplane.ops.recurrent import causal_conv, gated_delta_rule, mamba2_scan
 from fuseplane.ops.sampling import sample
@@ -53,6 +54,7 @@ __all__ = [
     "ClampedGate",
     "Op",
     "Routing",
+    "activate",
     "add",
     "add_rms_norm_pad",
     "add_rms_norm_quant",
@@ -72,6 +74,7 @@ __all__ = [
     "dual_rms_norm",
     "dual_rms_norm_quant",
     "embedding",
+    "encoder_attention",
     "expanded_attention",
     "expanded_attention_quant",
     "experts",
@@ -91,6 +94,7 @@ __all__ = [
     "op",
     "own_tokens",
     "pad",
+    "pool",
     "qk_norm_rope",
     "qk_norm_rope_write_kv",
     "quantize",

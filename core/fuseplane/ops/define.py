@@ -10,7 +10,7 @@ from typing import Any, get_args, get_origin, get_type_hints
 
 from torch import Tensor
 
-from fuseplane.backend import Group, KVCache, PackedLinear, Sampling, States, TensorSpec
+from fuseplane.backend import Group, KVCache, PackedLinear, Sampling, Sequences, States, TensorSpec
 from fuseplane.backend.kernels import OP_NAMES
 
 ShapeRule = Callable[..., TensorSpec | tuple[TensorSpec, ...]]
@@ -58,7 +58,9 @@ class Op:
     @cached_property
     def is_plain(self) -> bool:
         """It is arithmetic on tensors alone, so `custom_ops` governs it and a compiler can take it."""
-        opaque = any(hint in (Group, KVCache, PackedLinear, Sampling, States) for hint in self._hints.values())
+        opaque = any(
+            hint in (Group, KVCache, PackedLinear, Sampling, Sequences, States) for hint in self._hints.values()
+        )
         return not (opaque or self.is_opaque or self.is_fused or self.is_view)
 
     @cached_property

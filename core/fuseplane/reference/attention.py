@@ -1,6 +1,7 @@
 """Paged attention in plain PyTorch, one sequence at a time."""
 
 from itertools import accumulate
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -100,6 +101,21 @@ class ReferenceCache(KVCache):
         return slots // self.spec.block_size, slots % self.spec.block_size
 
 
+class NoCache(KVCache):
+    """An encoder's. Its blocks hold nothing, and no op reads it."""
+
+    capture_support, plans_on_host, bytes_per_block = "always", True, 0
+
+    def _ignore(self, *_: Any, **__: Any) -> Any:
+        pass
+
+    allocate = plan = write = attend = swap_in = swap_out = _ignore
+
+
+def _load(spec: CacheSpec, runtime: Runtime) -> KVCache:
+    return ReferenceCache(spec, runtime) if spec.layers else NoCache(spec, runtime)
+
+
 def _slices(start: int, end: int) -> list[slice]:
     return [slice(first, min(first + _QUERY_SLICE, end)) for first in range(start, end, _QUERY_SLICE)]
 
@@ -118,4 +134,4 @@ def _attend(layer: AttentionLayer, query: Tensor, keys: Tensor, values: Tensor, 
     return torch.einsum("hgqk,khd->qhgd", scores.softmax(-1)[..., : len(keys)], values).flatten(1)
 
 
-REFERENCE_ATTENTION = AttentionBackend("reference", ReferenceCache, shares_pool=True, serves_sparse=True)
+REFERENCE_ATTENTION = AttentionBackend("reference", _load, shares_pool=True, serves_sparse=True)

@@ -52,6 +52,15 @@ class Tokenizer:
         self._check(text, limit)
         return self._encode(text, add_special_tokens)
 
+    def frame(self, num_texts: int) -> list[tuple[int | None, int]]:
+        """The tokens that it puts around one text or a pair, with None for each text. Each comes with its type id."""
+        frame, found = [], zip(*self._encode_texts(["a"] * num_texts), strict=True)
+        for token, kind, is_added in found:
+            frame.append((token if is_added else None, kind))
+            for _ in () if is_added else self._anchor[1:]:
+                next(found)
+        return frame
+
     def decode(self, token_ids: Sequence[int], skip_special_tokens: bool = False) -> str:
         return str(self._inner.decode(list(token_ids), skip_special_tokens=skip_special_tokens))
 
@@ -131,6 +140,10 @@ class Tokenizer:
 
     def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
         return _run(self._inner, text, add_special_tokens)
+
+    def _encode_texts(self, texts: list[str]) -> tuple[list[int], ...]:
+        found = self._inner.encode(*texts)
+        return found.ids, found.type_ids, found.special_tokens_mask
 
     def _token_id(self, piece: str) -> int | None:
         return self._inner.token_to_id(piece)
@@ -266,6 +279,10 @@ class TransformersTokenizer(Tokenizer):
 
     def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
         return list(self._inner.encode(text, add_special_tokens=add_special_tokens, verbose=False))
+
+    def _encode_texts(self, texts: list[str]) -> tuple[list[int], ...]:
+        found = self._inner(*texts, return_token_type_ids=True, return_special_tokens_mask=True)
+        return found["input_ids"], found["token_type_ids"], found["special_tokens_mask"]
 
     def _token_id(self, piece: str) -> int | None:
         token_id: int | None = self._inner.convert_tokens_to_ids(piece)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from fuseplane.backend import CacheSpec, Runtime, Sampling, States, Step, TokenMasks, Transport, Write
+from fuseplane.backend import CacheSpec, Runtime, Sampling, Sequences, States, Step, TokenMasks, Transport, Write
 from fuseplane.worker.messages import MAX_EDITS, MAX_SCORED_TOKENS, NO_TOKEN, Item, Results, StepData, TableChange
 
 _ALIGNMENT = 64  # words of four bytes, as an allocator aligns a tensor
@@ -28,6 +28,7 @@ def _layout(cache: CacheSpec, num_groups: int, vocab_size: int) -> _Layout:
     return {
         "token_ids": ((tokens,), torch.int32),
         "positions": ((tokens,), torch.int32),
+        **({} if cache.layers else {"token_type_ids": ((tokens,), torch.int32)}),
         "seq_count": ((1,), torch.int32),
         "query_starts": ((seqs + 1,), torch.int32),
         "context_lens": ((seqs,), torch.int32),
@@ -75,6 +76,7 @@ def _steps(
 
     masks = TokenMasks(tensors["mask_indices"].fill_(-1), tensors["mask_bits"])
     shared = {**fields(Step), "sampling": Sampling(**fields(Sampling)), "masks": masks, "num_ranks": num_ranks}
+    shared["sequences"] = Sequences(**fields(Sequences))
     if state_pool is not None:
         sources, targets = tensors["state_sources"].fill_(-1), tensors["state_targets"].fill_(-1)
         shared["states"] = States(state_pool, sources, targets, tensors["query_starts"], tensors["seq_count"])
