@@ -20,6 +20,10 @@ class Axis:
     rank: int = 0
     size: int = 1
 
+    @property
+    def is_last(self) -> bool:
+        return self.rank == self.size - 1
+
 
 @dataclass(frozen=True)
 class Placement:
@@ -104,9 +108,11 @@ Pending: TypeAlias = Callable[[], "torch.Tensor"]  # waits for a collective, and
 
 
 class Group(ABC):
-    """The ranks of one engine. All make the same calls in the same order, and no call changes its argument."""
+    """The ranks along one axis. All make the same calls in the same order, and no collective changes its argument."""
 
-    def __init__(self, placement: Placement) -> None:
+    pipeline: Group | None = None  # of a tensor axis, if there are several stages: this rank's peer in each
+
+    def __init__(self, placement: Placement | Axis) -> None:
         self.rank = placement.rank
         self.size = placement.size
         self.num_tokens = 0  # in the step that is running
@@ -136,3 +142,11 @@ class Group(ABC):
     @abstractmethod
     def share(self, value: str) -> str:
         """Rank 0's value, for setting up."""
+
+    def send(self, x: torch.Tensor, target: int) -> None:
+        """To the target's `receive`. Later work on the device may overwrite `x`."""
+        raise NotImplementedError
+
+    def receive(self, out: torch.Tensor, source: int) -> None:
+        """Fill a contiguous tensor."""
+        raise NotImplementedError

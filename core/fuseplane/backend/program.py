@@ -55,6 +55,11 @@ class Program:
     tokens: tuple[int, int] | None = None  # the shortest and longest steps that it will run
     output_names: tuple[str, ...] = ("logits", "tokens")  # of `outputs`
 
+    @property
+    def samples(self) -> bool:
+        """Its outputs begin with logits and tokens. Those of a pipeline's earlier stages are activations."""
+        return "tokens" in self.output_names
+
     def run_eagerly(self) -> tuple[torch.Tensor, ...]:
         counts = self.step.counts
         values = {slot: tensor[: counts[slot.spec.rows]] for slot, tensor in self.inputs.items()}

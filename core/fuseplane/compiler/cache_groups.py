@@ -21,6 +21,9 @@ _MAX_PADDING, _MIN_GAIN = 1.25, 1.1
 class CacheGroups:
     whole: CacheSpec
     members: tuple[tuple[AttentionLayer, ...], ...]  # each group's layers
+    # In a pipeline stage: the whole model's groups, which share the pool, and which of those it has layers of.
+    model: "CacheGroups | None" = None
+    numbers: tuple[int, ...] = ()
 
     @classmethod
     def single(cls, whole: CacheSpec) -> "CacheGroups":
@@ -51,6 +54,11 @@ class CacheGroups:
         """Each numbers its layers from 0."""
         numbered = (tuple(replace(layer, index=index) for index, layer in enumerate(one)) for one in self.members)
         return tuple(replace(self.whole, layers=layers) for layers in numbered)
+
+    @property
+    def windows(self) -> tuple[int | None, ...]:
+        """Of all the groups that the scheduler keeps."""
+        return tuple(spec.window for spec in (self.model or self).specs)
 
     @cached_property
     def places(self) -> dict[int, tuple[int, AttentionLayer]]:

@@ -10,6 +10,7 @@ from torch import fx
 from fuseplane.backend import CacheSpec, KVCache, LinearKernel, LinearWeight, Runtime
 from fuseplane.compiler.eligibility import Eligibility, TokenBounds
 from fuseplane.compiler.fusion_report import SiteReport
+from fuseplane.compiler.pipeline import Stage
 from fuseplane.compiler.selection import Selector
 from fuseplane.compiler.target import Target
 from fuseplane.config import EngineSettings
@@ -37,6 +38,7 @@ class Plan:
     unfused: fx.Graph | None  # kept only by a plan of `every_site`
     target: Target
     is_traced: bool  # if not, it has no fusions, and runs eagerly
+    stage: Stage | None = None  # if the graphs are one part of a pipeline
 
     @property
     def graph(self) -> fx.Graph:

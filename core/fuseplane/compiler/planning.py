@@ -15,6 +15,7 @@ from fuseplane.compiler.fusion_report import SiteReport
 from fuseplane.compiler.fusions import CORE_FUSIONS
 from fuseplane.compiler.invariance import resolve_invariance
 from fuseplane.compiler.patterns import Match, find
+from fuseplane.compiler.pipeline import cut_stage
 from fuseplane.compiler.plan import Plan, RangePlan
 from fuseplane.compiler.resolve import resolve
 from fuseplane.compiler.rewrite import rewrite
@@ -60,7 +61,10 @@ def make_plan(
     )
     if not cache.layers:
         raise CheckpointError(f"{model.files.name} has no attention layer; choose a model with at least one")
-    selector = Selector(plugins, device, cache, settings)
+    selector, stage = Selector(plugins, device, cache, settings), None
+    if device.placement.pipeline.size > 1:
+        graph, stage = cut_stage(graph, settings, selector)
+        cache = selector.groups.whole
     passes.cache_mla(graph, lambda node: selector.attention[selector.group_of(node)].chosen.expands_latents)
     passes.take_rows_before_norm(graph)
     if settings.enable_lora:
@@ -92,8 +96,8 @@ def make_plan(
             names = tuple(part.op for part in sorted(one.parts))
             sites.append(SiteReport(one.fusion.flag, one.layer, tokens, "declined", None, reason, names))
         ranges.append(RangePlan(tokens, fused, sorted(sites, key=lambda site: order.index(site.fusion))))
-    unfused = graph if every_site else None
-    plan = Plan(settings, origins, cache, selector, eligibility, ranges, unfused, Target(device, plugins), is_traced)
+    unfused, target = graph if every_site else None, Target(device, plugins)
+    plan = Plan(settings, origins, cache, selector, eligibility, ranges, unfused, target, is_traced, stage)
     return resolve_invariance(emulated(plan, settings.emulate))
 
 

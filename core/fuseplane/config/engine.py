@@ -2,7 +2,7 @@
 
 from typing import Any, ClassVar, Literal
 
-from pydantic import Field, ValidationInfo, field_validator, model_validator
+from pydantic import Field, PositiveInt, ValidationInfo, field_validator, model_validator
 
 from fuseplane.config import vllm
 from fuseplane.config.base import comma_separated, path_as_text
@@ -118,6 +118,9 @@ class EngineSettings(vllm.VllmSettings):
     without: list[str] = Field([], description="vendor libraries to treat as not installed")
     tensor_parallel_size: int = Field(1, ge=1, le=1024, description="devices that share the model, each with a process")
     pipeline_parallel_size: int = Field(1, ge=1, le=256, description="stages that each run a part of the layers")
+    pipeline_layer_partition: list[PositiveInt] = Field(
+        [], description="the number of layers in each stage; by default their weights are balanced"
+    )
     data_parallel_size: int = Field(1, ge=1, le=1024, description="replicas of the model, which share the requests")
     enable_expert_parallel: bool = Field(False, description="give each rank whole experts, not a slice of every one")
     distributed_executor_backend: Literal["mp", "ray"] = Field(
@@ -151,6 +154,7 @@ class EngineSettings(vllm.VllmSettings):
     )
     _paths = field_validator("model", "tokenizer", "download_dir", "chat_template", mode="before")(path_as_text)
     _lists = field_validator("disabled_kernels", "without", "lora_target_modules", mode="before")(comma_separated)
+    _partition = field_validator("pipeline_layer_partition", mode="before")(comma_separated)
     _groups = field_validator("kernel_config", mode="before")(nested_settings)
 
     @model_validator(mode="before")
@@ -171,6 +175,13 @@ class EngineSettings(vllm.VllmSettings):
     def _only_variables(cls, value: dict[str, Any]) -> dict[str, Any]:
         if reserved := value.keys() & TEMPLATE_ARGUMENTS:
             raise ValueError(f"default_chat_template_kwargs may not set {min(reserved)}; leave it out")
+        return value
+
+    @field_validator("pipeline_layer_partition")
+    @classmethod
+    def _one_for_each_stage(cls, value: list[int], field: ValidationInfo) -> list[int]:
+        if value and len(value) != field.data.get("pipeline_parallel_size", len(value)):
+            raise ValueError(f"pipeline_layer_partition lists {len(value)} stages; set pipeline_parallel_size to that")
         return value
 
     @field_validator("block_size", mode="before")

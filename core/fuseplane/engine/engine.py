@@ -1,6 +1,7 @@
 """The engine's loop: add requests, then step until they finish. One thread at a time may call it."""
 
 import time
+from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import accumulate, chain
@@ -64,6 +65,7 @@ class Engine:
         self._is_asynchronous = False  # the last step's tokens were still to come when it had been started
         # Drafts are proposed from the last token, and the delay is measured on finished steps.
         self._may_run_ahead = settings.async_scheduling and not settings.scheduler_delay_factor and not self.proposer
+        self._may_run_ahead &= settings.pipeline_parallel_size == 1  # a first stage cannot fill in a placeholder
         self.reset()
         cache_tokens = self.scheduler.blocks.longest_sequence(self.model.max_context)
         max_context = cache_tokens if settings.fit_max_model_len else self.model.max_context
@@ -101,7 +103,7 @@ class Engine:
         self._table_rows = TableRows(len(memory.windows))
         self._requests: dict[int, RequestState] = {}
         self._loras = LoraSlots(self._settings.max_loras)
-        self._in_flight: _InFlightBatch | None = None  # started ahead, and for the next call to finish
+        self._in_flight: deque[_InFlightBatch] = deque()  # started ahead, and for later calls to finish
         if self.proposer:
             self.proposer.reset()
 
@@ -116,16 +118,19 @@ class Engine:
         begin = time.monotonic()
         if self._loras.waiting and (failed := self._admit_loras()):
             return failed
-        batch, self._in_flight = self._in_flight or self._start_batch({}), None
-        if batch is None:
+        self._fill_stages()
+        if not self._in_flight:
             assert not self.has_work, "the scheduler is stuck"
             return []
+        batch = self._in_flight.popleft()
         self._is_asynchronous = not isinstance(batch.tokens, list)
-        if self._is_asynchronous and self._may_run_ahead:
-            self._in_flight = self._start_batch(_add_placeholders(batch))
+        if self._is_asynchronous and self._may_run_ahead and (ahead := self._start_batch(_add_placeholders(batch))):
+            self._in_flight.append(ahead)
         updates = self._update_from_output(batch)
-        if self._in_flight and self._in_flight.scheduled.is_deferred:
-            self._sample_deferred(self._in_flight)
+        if self._in_flight and self._in_flight[0].scheduled.is_deferred:
+            self._sample_deferred(self._in_flight[0])
+        if self._settings.pipeline_parallel_size > 1:  # the first stage works while the caller takes the updates
+            self._fill_stages()
         now = time.monotonic()
         self._stats.num_steps += 1
         self._stats.busy_seconds += now - begin
@@ -176,6 +181,10 @@ class Engine:
             else:
                 self._start_generation(state, None)
         return failed
+
+    def _fill_stages(self) -> None:
+        while len(self._in_flight) < self._settings.pipeline_parallel_size and (batch := self._start_batch({})):
+            self._in_flight.append(batch)
 
     def _start_batch(self, carried: dict[Sequence, int]) -> _InFlightBatch | None:
         batch = self.scheduler.schedule()
@@ -263,7 +272,7 @@ class Engine:
         if not generation.is_isolated:
             self.scheduler.isolate(generation)
             generation.num_cached_tokens = 0
-            for stale in filter(None, (batch, self._in_flight)):
+            for stale in (batch, *self._in_flight):
                 stale.sampled[:] = [None if one is generation else one for one in stale.sampled]
                 stale.scored[:] = [(None if one is generation else one, span) for one, span in stale.scored]
             return []

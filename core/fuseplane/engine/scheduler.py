@@ -64,7 +64,7 @@ class Scheduler:
         self._prompt_step_start: float | None = None
         self._prompt_step_seconds = 0.0
         self._chunks: list[Chunk] = []
-        self._tokens_left = self._scores_left = self._edits_left = 0
+        self._tokens_left = self._scores_left = self._edits_left = self._seats_left = 0
 
     @property
     def has_work(self) -> bool:
@@ -100,6 +100,9 @@ class Scheduler:
         self._chunks = []
         self._tokens_left, self._scores_left = self.settings.max_num_batched_tokens, MAX_SCORED_TOKENS
         self._edits_left = MAX_EDITS
+        # A pipeline has one batch in each stage, and the batches share the sequences evenly.
+        num_seqs = min(len(self.running) + len(self.waiting), self.max_running)
+        self._seats_left = -(-num_seqs // self.settings.pipeline_parallel_size)
         for sequence in self.running if self.blocks.has_windows else ():
             self.blocks.slide(sequence)
         self._make_way()
@@ -138,11 +141,17 @@ class Scheduler:
             self._prompt_step_seconds = self._clock() - self._prompt_step_start
             self._prompt_step_start = None
 
+    @property
+    def _has_room(self) -> bool:
+        return bool(self._tokens_left and self._seats_left)
+
     def _make_way(self) -> None:
         """Preempt those that are less urgent than the first in the queue, until it can start."""
         while self.waiting and self._outranks_running(head := self.waiting.head) and self._has_waited():
             has_seat = len(self.running) < min(self.max_running, self.settings.max_num_batched_tokens)
             if has_seat and self.blocks.can_resume(head, self.blocks.cached_prefix(head)):
+                return
+            if next(reversed(self.running)).is_sampling:
                 return
             self._preempt_last()
 
@@ -152,7 +161,7 @@ class Scheduler:
     def _continue_running(self) -> None:
         most_urgent_waiting = self.waiting.head.priority if self.waiting else inf
         for sequence in list(self.running):
-            if not self._tokens_left or sequence not in self.running:
+            if not self._has_room or sequence not in self.running:
                 return
             start = sequence.num_computed_tokens
             # A long prompt leaves the step's tokens to a more urgent one.
@@ -164,6 +173,9 @@ class Scheduler:
                     continue
                 if (room := self.blocks.room_for(sequence)) > chunk.start:
                     chunk = self._next_chunk(sequence, chunk.start, room)
+                elif next(reversed(self.running)).is_sampling:  # it gives way once its token has come
+                    self._seats_left = 0
+                    return
                 elif self._preempt_last() is sequence:
                     return
             self._take(chunk)
@@ -171,7 +183,7 @@ class Scheduler:
     def _admit_waiting(self) -> None:
         postponed: list[Sequence] = []  # each starts in the next step, from a snapshot that this one takes
         states, block_size = self.blocks.states, self.blocks.block_size
-        while self.waiting and self._tokens_left and len(self.running) + len(postponed) < self.max_running:
+        while self.waiting and self._has_room and len(self.running) + len(postponed) < self.max_running:
             sequence = self.waiting.head
             prefix = self.blocks.cached_prefix(sequence)
             if not self.blocks.can_resume(sequence, prefix):
@@ -225,6 +237,7 @@ class Scheduler:
 
     def _take(self, chunk: Chunk) -> None:
         self._chunks.append(chunk)
+        self._seats_left -= 1
         self._tokens_left -= chunk.end - chunk.start
         self._scores_left -= len(chunk.scored)
         self._edits_left -= chunk.samples * chunk.sequence.num_edits

@@ -68,6 +68,11 @@ class Sequence:
         return len(self.token_ids) - self.num_unverified_tokens
 
     @property
+    def is_sampling(self) -> bool:
+        """A batch that is still in flight will give its next token."""
+        return self.num_computed_tokens == len(self.token_ids)
+
+    @property
     def num_cacheable_tokens(self) -> int:
         """A block or a snapshot has a key only if it ends within these."""
         return len(self.token_ids) - self.num_unverified_tokens - self.lookahead

@@ -27,9 +27,10 @@ from fuseplane.worker.rank import Rank
 @torch.inference_mode(False)  # buffers made in a caller's inference mode could never be written outside it
 @paused_collector()
 def start(given: EngineSettings, model: ModelDescription, plugins: Plugins, device: Device) -> Engine:
-    begin, size = time.perf_counter(), given.tensor_parallel_size
+    begin, size = time.perf_counter(), given.pipeline_parallel_size * given.tensor_parallel_size
     # With several ranks this one only checks the plan and the checkpoint, before any worker is started.
-    rank = new_rank(given, model, plugins, replace(device, placement=Placement(size=size, local_size=size)))
+    sampler = size - given.tensor_parallel_size  # the first rank of the last stage
+    rank = new_rank(given, model, plugins, replace(device, placement=Placement.of(given, sampler)))
     memory = rank.plan_memory() if given.distributed_executor_backend == "mp" else None
     for warning in rank.plan.warnings():
         logger.warning(warning)
@@ -45,8 +46,8 @@ def start(given: EngineSettings, model: ModelDescription, plugins: Plugins, devi
             from fuseplane.worker.distributed.runner import ParallelRunner
 
             runner = ParallelRunner(rank.plan, given, plugins, device)
-            if not runner.placements[0].is_one_host:  # the plan then differs in its collectives
-                rank = new_rank(given, model, plugins, replace(device, placement=runner.placements[0]))
+            if not runner.placements[sampler].is_one_host:  # the plan then differs in its collectives
+                rank = new_rank(given, model, plugins, replace(device, placement=runner.placements[sampler]))
             proposer = _proposer(rank, runner.memory, runner)
             engine = Engine(model, rank.plan, runner.memory, runner, runner.lowering, proposer)
     _log(engine)

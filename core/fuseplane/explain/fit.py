@@ -93,8 +93,7 @@ class Deployment:
         return replace(self, settings=self.settings.model_copy(update=values))
 
     def plan(self, rank: int = 0, every_site: bool = False) -> Plan:
-        size = self.settings.tensor_parallel_size
-        device = replace(self.device, placement=Placement(rank, size, rank, size))
+        device = replace(self.device, placement=Placement.of(self.settings, rank))
         model = self._drafter.target if self._drafter else self.model
         return make_plan(model, self.settings, self.plugins, device, every_site)
 

@@ -77,10 +77,11 @@ def choose_architecture(
         _check_overrides(
             overrides, stored, transformers_config.known_keys(type(config.original)), raw.get("model_type")
         )
-    if settings.tensor_parallel_size > 1:
+    undivided = {"tensor_parallel_size": 1, "pipeline_parallel_size": 1, "enable_expert_parallel": False}
+    if changes := [f"{name}={value}" for name, value in undivided.items() if getattr(settings, name) != value]:
         raise SettingsError(
-            f"{files.name} needs the transformers backend, since {reason}, and that has no tensor parallelism; "
-            "use tensor_parallel_size=1"
+            f"{files.name} needs the transformers backend, since {reason}, and that divides no model among ranks; "
+            f"use {' and '.join(changes)}"
         )
     from fuseplane.models.transformers_backend.module import ARCHITECTURE
 

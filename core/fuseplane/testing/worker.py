@@ -20,7 +20,7 @@ from fuseplane.testing.subject import Subject
 from fuseplane.testing.suite import all_checks
 from fuseplane.testing.trials import smallest
 from fuseplane.worker.distributed.child import join_parent
-from fuseplane.worker.distributed.group import LOOPBACK, TorchGroup
+from fuseplane.worker.distributed.group import LOOPBACK, join_groups
 from fuseplane.worker.harness import Failed
 
 # The first item of each message to the parent.
@@ -66,7 +66,7 @@ def _join(subject: Subject, rank: int, connection: Connection, send: Callable[..
         send(PORT, listener.getsockname()[1])
     address, subject.placement = (LOOPBACK, connection.recv()), Placement(rank, 2, rank, 2)
     with subject.runtime():
-        subject.group = TorchGroup(subject.placement, subject.target.communicator().backend, address, listener)
+        subject.group = join_groups(subject.placement, subject.target.communicator().backend, address, listener)
 
 
 def serve(connection: Connection, scratch: Path) -> None:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from fuseplane.backend import Device, LinearWeight, TensorSpec
+from fuseplane.backend import Axis, Device, LinearWeight, TensorSpec
 from fuseplane.compiler.plan import Plan
 from fuseplane.config import EngineSettings
 from fuseplane.loading.drafter import Drafter
@@ -18,10 +18,14 @@ def drafter_setup(drafter: Drafter, target: Plan) -> tuple[EngineSettings, Devic
     names = ("block_size", "max_num_batched_tokens", "max_num_seqs") if drafter.is_head else ()
     settings = drafter.settings.model_copy(update={name: getattr(target.settings, name) for name in names})
     settings.enable_lora = False  # the model checks each draft token with the request's adapter
-    device = target.target.planned
-    if settings.tensor_parallel_size == 1:
-        device = replace(device, placement=replace(device.placement, rank=0, size=1))
-    return settings, device
+    # It runs on one replica's last stage. Only an MTP head has the model's experts, and divides them as the model does.
+    settings.pipeline_parallel_size = settings.data_parallel_size = 1
+    settings.enable_expert_parallel &= drafter.method == "mtp"
+    place = target.target.planned.placement
+    tensor = Axis(place.rank, place.size) if settings.tensor_parallel_size > 1 else Axis()
+    expert = tensor if settings.enable_expert_parallel else Axis()
+    place = replace(place, rank=tensor.rank, size=tensor.size, data=Axis(), pipeline=Axis(), expert=expert)
+    return settings, replace(target.target.planned, placement=place)
 
 
 @dataclass(frozen=True)
@@ -32,8 +36,10 @@ class DrafterPlan:
 
     @property
     def shared_weights(self) -> list[Weight]:
+        """They come from the model's checkpoint. A pipeline's last stage may hold them for the drafter alone."""
         ours = (one for one in self.plan.linear_weights if one.role in self.drafter.shared_roles)
-        return [weight for weight in ours if weight in self.target.weights]
+        theirs = self.target.stage.model_weights if self.target.stage else self.target.weights
+        return [weight for weight in ours if weight in theirs]
 
     @property
     def hidden_spec(self) -> TensorSpec | None:
@@ -43,7 +49,7 @@ class DrafterPlan:
 
     @property
     def windows(self) -> tuple[int | None, ...]:
-        return tuple(spec.window for spec in self.plan.selector.groups.specs)
+        return self.plan.selector.groups.windows
 
     @property
     def num_state_slots(self) -> int:
@@ -52,16 +58,17 @@ class DrafterPlan:
     @property
     def cost(self) -> float:
         """Of a draft token, as a share of the model's step."""
-        return _bytes_read(self.plan) / _bytes_read(self.target)
+        return _bytes_read(self.plan) / (_bytes_read(self.target) * self.target.settings.pipeline_parallel_size)
 
     def add_memory(self, target: MemoryPlan, own: MemoryPlan) -> MemoryPlan:
         """The sum of two plans that have no blocks yet. The drafter has one block for each of the model's."""
         step_bytes = own.step_bytes + self.num_state_slots * own.bytes_per_state
         if spec := self.hidden_spec:
             step_bytes += self.plan.cache.max_tokens * spec.width * spec.dtype.itemsize
+        held_once = sum(one.num_bytes for one in self.shared_weights if one in self.target.weights)
         return replace(
             target,
-            weight_bytes=target.weight_bytes + own.weight_bytes - sum(one.num_bytes for one in self.shared_weights),
+            weight_bytes=target.weight_bytes + own.weight_bytes - held_once,
             step_bytes=target.step_bytes + step_bytes,
             bytes_per_block=target.bytes_per_block + self._blocks_per_block * own.bytes_per_block,
         )
@@ -79,7 +86,7 @@ class DrafterPlan:
     @property
     def _blocks_per_block(self) -> int:
         """A head follows the block table of one cache group, which may name any block of the groups' pool."""
-        return len(self.target.selector.groups.specs) if self.drafter.is_head else 1
+        return len(self.target.selector.groups.windows) if self.drafter.is_head else 1
 
 
 def _bytes_read(plan: Plan) -> int:

@@ -10,7 +10,7 @@ from fuseplane.errors import CheckpointError
 from fuseplane.loading.description import ModelDescription
 from fuseplane.loading.drafter import Drafter, describe_drafter
 from fuseplane.loading.sources import Source
-from fuseplane.loading.weights import Weight, stored_weights
+from fuseplane.loading.weights import Weight, load_weights, stored_weights
 from fuseplane.models.draft_head import DRAFT_HIDDEN
 from fuseplane.plugins import Plugins
 from fuseplane.worker.drafter_plan import DrafterPlan, drafter_setup
@@ -22,7 +22,9 @@ from fuseplane.worker.runner import Runner
 
 def new_rank(given: EngineSettings, model: ModelDescription, plugins: Plugins, device: Device) -> Rank:
     drafter = describe_drafter(given, model, plugins)
-    return DraftingRank(given, drafter, plugins, device) if drafter else Rank(given, model, plugins, device)
+    if drafter and device.placement.pipeline.is_last:
+        return DraftingRank(given, drafter, plugins, device)
+    return Rank(given, drafter.target if drafter else model, plugins, device)
 
 
 class DraftingRank(Rank):
@@ -61,8 +63,11 @@ class DraftingRank(Rank):
             with self.runtime.active():
                 shape, device = (plan.plan.cache.max_tokens, spec.width), self.runtime.device.torch_device
                 hidden = torch.zeros(shape, dtype=spec.dtype, device=device)
-        shared = {weight: weights[weight] for weight in plan.shared_weights}
+        shared = {weight: weights[weight] for weight in plan.shared_weights if weight in weights}
+        with second.runtime.active():
+            lacking = (weight for weight in plan.shared_weights if weight not in weights)
+            shared |= load_weights(lacking, source, second.plan.linear_kernel, second.runtime)
         group = group if second.plan.settings.tensor_parallel_size > 1 else None
         drafter = Runner(*second.build(plan.own_memory(memory), self._source, group, shared, {DRAFT_HIDDEN: hidden}))
         del self._source
-        return DraftingRunner(*parts, drafter, hidden)
+        return DraftingRunner(*parts, drafter, hidden, self.plan.settings.pipeline_parallel_size)

@@ -49,10 +49,12 @@ def format_bytes(count: float) -> str:
 
 def common_plan(plans: Sequence[MemoryPlan]) -> MemoryPlan:
     """A block or a slot is one number on every rank, so the rank with the least room decides."""
+    recurrent = [one for one in plans if one.bytes_per_state]  # a pipeline stage may have no such layer
     return replace(
         min(plans, key=lambda one: (one.num_blocks, one.spare_bytes)),
         num_swap_blocks=min(one.num_swap_blocks for one in plans),
-        num_state_slots=min(one.num_state_slots for one in plans),
+        num_state_slots=min((one.num_state_slots for one in recurrent), default=0),
+        bytes_per_state=max(one.bytes_per_state for one in plans),
     )
 
 
@@ -60,7 +62,7 @@ def memory_before_cache(
     plan: Plan, cache: KVCache, device: Device, vocab_size: int, free_bytes: int | None = None
 ) -> MemoryPlan:
     """Computed from shapes. It has no blocks yet, and may be over its budget, which is no more than `free_bytes`."""
-    windows = tuple(spec.window for spec in plan.selector.groups.specs)
+    windows = plan.selector.groups.windows
     settings, per_block = plan.settings, len(windows) * cache.bytes_per_block
     budget = _allowed_bytes(settings, device)
     if free_bytes is not None:

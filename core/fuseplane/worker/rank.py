@@ -10,7 +10,9 @@ from fuseplane.backend import Device, Group, Program, Replay
 from fuseplane.compiler.bind import bind
 from fuseplane.compiler.lower import Lowering
 from fuseplane.compiler.planning import make_plan
+from fuseplane.compiler.trace import trace
 from fuseplane.config import EngineSettings
+from fuseplane.graph import arguments_of
 from fuseplane.loading.description import ModelDescription
 from fuseplane.loading.sources import Source
 from fuseplane.loading.weight_cache import WeightCache
@@ -18,6 +20,7 @@ from fuseplane.loading.weights import Weight, stored_weights
 from fuseplane.plugins import Plugins
 from fuseplane.worker.memory import MemoryPlan, add_cache, memory_before_cache
 from fuseplane.worker.runner import Runner
+from fuseplane.worker.stage import StageLink, pass_along
 from fuseplane.worker.staging import Staging
 from fuseplane.worker.tuning.startup import start_tilings
 
@@ -39,11 +42,13 @@ class Rank:
 
     def plan_memory(self, group: Group | None = None) -> MemoryPlan:
         """One of several ranks measures its device only if it has its group, for that takes memory too."""
-        free_bytes = None
-        if not self._device.uses_host_memory and (group or self._device.placement.size == 1):
+        free_bytes, is_alone = None, self._device.placement.size == 1 and not self.plan.stage
+        if not self._device.uses_host_memory and (group or is_alone):
             with self.runtime.active():
                 if group:
-                    group.all_reduce(torch.zeros(1, device=self._device.torch_device))
+                    zero = group.all_reduce(torch.zeros(1, device=self._device.torch_device))
+                    if group.pipeline:
+                        pass_along(group.pipeline, zero)
                 free_bytes = self.runtime.free_bytes()
         return add_cache(self.memory_before_cache(free_bytes), self.plan.settings, self._device)
 
@@ -54,7 +59,12 @@ class Rank:
         """Checks every tensor's name and shape, and that none is left over."""
         source = self._model.open_weights(self.plan.settings.load_format)
         self.check_weights(source)
-        if self._device.placement.rank == 0:  # only it reads the bias of a projection whose inputs are divided
+        placement = self._device.placement
+        # Only the first of a stage's ranks reads the bias of a projection whose inputs are divided.
+        if placement.rank == 0 and placement.pipeline.is_last:
+            if self.plan.stage or placement.expert.size > 1:  # the rest of the model is not left over
+                for weight in stored_weights(arguments_of(trace(self._model), Weight)):  # type: ignore[arg-type]
+                    source.check(weight)
             source.check_unread()
         return source
 
@@ -82,8 +92,11 @@ class Rank:
             lacking = [weight for weight in plan.weights if weight not in weights]
             weights |= self._weight_cache.load(lacking, source, plan.linear_kernel, runtime)
             cache.allocate(memory.num_blocks * len(memory.windows), memory.num_swap_blocks * len(memory.windows))
-            vocab_size = self._model.config.vocab_size
-            staging = Staging(plan.cache, len(memory.windows), vocab_size, runtime, memory.num_state_slots)
+            vocab_size, num_groups = self._model.config.vocab_size, len(plan.selector.groups.specs)
+            num_state_slots = memory.num_state_slots if plan.cache.state_layers else 0
+            staging = Staging(plan.cache, num_groups, vocab_size, runtime, num_state_slots)
+            link = StageLink(plan, group, staging.step, runtime) if plan.stage else None
+            inputs = link.inputs if link else inputs
             if plan.settings.enable_lora:
                 from fuseplane.worker.lora import LoraTables
 
@@ -97,4 +110,6 @@ class Rank:
             for program in programs.values():
                 runtime.warm_up(program)
             replays = {limit: plan.target.capture(program, runtime) for limit, program in programs.items()}
+            if link:
+                replays = {limit: link.around(replay, program.output_names) for limit, replay in replays.items()}
             return program, staging, replays

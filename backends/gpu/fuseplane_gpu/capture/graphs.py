@@ -43,7 +43,9 @@ class Graphs:
             # Libraries have other kernels for decode than for a prompt.
             for is_decode in (False, True) if 1 < size <= len(program.step.context_lens) else (False,):
                 with self._rehearsing(program, Padding(size), is_decode):
-                    transport.keep_tokens(*program.run_eagerly()[:2])
+                    outputs = program.run_eagerly()
+                    if program.samples:
+                        transport.keep_tokens(*outputs[:2])
 
     def capture(self, program: Program, capturer: Capturer, most_tokens: int) -> Replay:
         counts, transport = token_range(program, program.cache.spec), _transport(program)

@@ -42,7 +42,8 @@ class Pieces:
         runs = [(key, [call for _, call in run]) for key, run in groupby(_marked(program, padding), itemgetter(0))]
         if opening and runs[0][0]:
             runs.insert(0, (False, []))
-        self.keeps_tokens = padding.is_decode and not runs[-1][0]  # its last graph ends with `Transport.keep_tokens`
+        # Whether its last graph ends with `Transport.keep_tokens`.
+        self.keeps_tokens = program.samples and padding.is_decode and not runs[-1][0]
         for is_left_out, calls in runs:
             if is_left_out:
                 self.stages.append(_Between(calls, self._unowned(live, _read_by(calls))))

@@ -5,7 +5,9 @@ model samples, they are the sampled ones. So whichever draft token proves the la
 are right up to there, and it has already given the next step's first draft token.
 """
 
+from collections import deque
 from collections.abc import Mapping
+from itertools import chain
 from math import inf
 from typing import NamedTuple, cast
 
@@ -38,6 +40,8 @@ class HeadProposer(DrafterProposer):
         self._wanted: Mapping[Generation, int] = {}
         # In the head's last step: the row that drafts for a sequence, by the length that the sequence must now have.
         self._rows: dict[tuple[Sequence, int], int] = {}
+        # A pipeline keeps the rows of one step for each stage, and numbers them through.
+        self._steps: deque[list[tuple[Sequence, int]]] = deque(maxlen=self._plan.target.settings.pipeline_parallel_size)
 
     def draft(self, depths: Mapping[Generation, int]) -> dict[Sequence, list[int]]:
         """Zeros for now, because the head needs the blocks that the scheduler gives to draft tokens."""
@@ -54,8 +58,8 @@ class HeadProposer(DrafterProposer):
             spans.append(_Span(one, start, [*known, *sampled], samples if samples and self._may_draft(one) else 0))
             first_row += samples
         self._wanted = {}
-        lengths = ((span.sequence, position + 2) for span in spans for position in _sampled_positions(span))
-        self._rows = {key: row for row, key in enumerate(lengths)}
+        self._steps.append([(span.sequence, position + 2) for span in spans for position in _sampled_positions(span)])
+        self._rows = {key: row for row, key in enumerate(chain(*self._steps))}
         return self._step_data(spans, transfers)
 
     def _may_draft(self, one: Generation) -> bool:

@@ -1,7 +1,8 @@
 """The runner of an engine with several ranks."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import count
 from typing import Any
 
@@ -25,28 +26,26 @@ class ParallelRunner:
         settings = plan.settings
         self._timeout = settings.worker_timeout
         self._tickets = count()
-        self._ranks = range(settings.tensor_parallel_size)
+        self._ranks = range(settings.pipeline_parallel_size * settings.tensor_parallel_size)
+        self._last_stage = self._ranks[-settings.tensor_parallel_size :]  # it samples, and has any drafter
         communicator = plan.target.communicator()
         launch = RayLaunch() if settings.distributed_executor_backend == "ray" else Launch()
-        self.workers = Workers(launch)
+        self.workers = Workers(launch, settings.tensor_parallel_size)
         try:
             launch.start(len(self._ranks), communicator.resource)
             hosts, backends, variables = zip(
                 *self._call_all("introduce", communicator.visibility_variables), strict=True
             )
             _require_same(plugins.fingerprint(), backends)
-            self.placements = [
-                Placement(rank, len(hosts), hosts[:rank].count(host), hosts.count(host))
-                for rank, host in enumerate(hosts)
-            ]
+            self.placements = [Placement.of(settings, rank, hosts) for rank in self._ranks]
             visible = visible_together(hosts, variables)
-            host = LOOPBACK if self.placements[0].is_one_host else launch.outside_address
+            host = LOOPBACK if len(set(hosts)) == 1 else launch.outside_address
             self.rendezvous = host, self.workers.call("listen", {0: (host,)})[0]
             plans: list[MemoryPlan] = self.workers.call(
                 "prepare",
                 {
-                    one.rank: (given, device.platform, one, self.rendezvous, communicator, visible[one.rank])
-                    for one in self.placements
+                    rank: (given, device.platform, placement, self.rendezvous, communicator, visible[rank])
+                    for rank, placement in enumerate(self.placements)
                 },
             )
             self.memory = common_plan(plans)
@@ -61,16 +60,16 @@ class ParallelRunner:
         return self._start("execute", self._ranks, data)
 
     def draft(self, steps: Sequence[StepData]) -> list[list[int]]:
-        return list(self._start("draft", self._ranks, steps))
+        return list(self._start("draft", self._last_stage, steps))
 
     def resample(self, columns: Mapping[str, Any], num_rows: int) -> Results[int]:
         return self._start("resample", self._ranks, columns, num_rows)
 
     def score(self, rows: Sequence[int], tokens: Sequence[int], others: Sequence[OtherTokens]) -> Results[Logprobs]:
-        return self._start("score", [0], rows, tokens, others)
+        return self._start("score", self._last_stage[:1], rows, tokens, others)
 
     def read(self, name: str, rows: Sequence[int]) -> Results[Any]:
-        return self._start("read", [0], name, rows)
+        return self._start("read", self._last_stage[:1], name, rows)
 
     def check_health(self) -> None:
         self.workers.check()
@@ -82,14 +81,18 @@ class ParallelRunner:
         return self.workers.call(method, dict.fromkeys(self._ranks, args))
 
     def _start(self, method: str, ranks: Sequence[int], *args: Any) -> Results[Any]:
-        """Call a method of these ranks' runners. The first rank's results stand for all."""
+        """Call a method of these ranks' runners. The results of the last stage's first rank stand for all."""
+        if self._last_stage != self._ranks:  # the engine goes on to its next batch, while this one passes the stages
+            wait = self.workers.submit("run", dict.fromkeys(ranks, (method, *args)), self._timeout)
+            return _later(wait, ranks.index(self._last_stage[0]))
         ticket = next(self._tickets)
-
-        def pending() -> Iterator[Any]:
-            yield from self.workers.call("finish", dict.fromkeys(ranks, (ticket,)), self._timeout)[0]
-
+        finish = partial(self.workers.call, "finish", dict.fromkeys(ranks, (ticket,)), self._timeout)
         results = self.workers.call("start", dict.fromkeys(ranks, (ticket, method, *args)), self._timeout)[0]
-        return pending() if results is None else results
+        return _later(finish, 0) if results is None else results
+
+
+def _later(wait: Callable[[], list[Any]], index: int) -> Iterator[Any]:
+    yield from wait()[index]
 
 
 def _require_same(ours: dict[str, str], backends: Sequence[dict[str, str]]) -> None:

@@ -11,20 +11,22 @@ from contextlib import suppress
 from dataclasses import replace
 from multiprocessing.connection import Connection
 from pathlib import Path
+from queue import SimpleQueue
 from typing import Any, NoReturn
 
 import torch
 
-from fuseplane.backend import Communicator, Placement
+from fuseplane.backend import Communicator, Group, Placement
 from fuseplane.compiler.lower import LoweringReport
 from fuseplane.config import EngineSettings
 from fuseplane.errors import FuseplaneError
 from fuseplane.loading.description import describe_model
 from fuseplane.plugins import Plugins
 from fuseplane.worker.distributed.child import join_parent
-from fuseplane.worker.distributed.group import TorchGroup
+from fuseplane.worker.distributed.group import join_groups
 from fuseplane.worker.drafting_rank import new_rank
 from fuseplane.worker.memory import MemoryPlan
+from fuseplane.worker.stage import own_step
 
 HEARTBEAT_SECONDS = 0.25
 # The first item of each message to the engine.
@@ -44,7 +46,7 @@ class Worker:
     """Its methods are the calls that the engine makes, in this order."""
 
     def __init__(self) -> None:
-        self.group: TorchGroup | None = None
+        self.group: Group | None = None
         self._listener: socket.socket | None = None
         # By ticket. Two steps are in flight at most, and each makes up to four calls.
         self._pending: deque[tuple[int, Iterator[Any]]] = deque(maxlen=8)
@@ -77,7 +79,7 @@ class Worker:
         model = describe_model(settings, self._plugins)
         self._rank = new_rank(settings, model, self._plugins, replace(device, placement=placement))
         with self._rank.runtime.active():
-            self.group = TorchGroup(placement, communicator.backend, address, self._listener)
+            self.group = join_groups(placement, communicator.backend, address, self._listener)
         return self._rank.plan_memory(self.group)
 
     def load(self, memory: MemoryPlan) -> LoweringReport:
@@ -95,9 +97,16 @@ class Worker:
     def finish(self, ticket: int) -> list[Any]:
         return list(dict(self._pending)[ticket])
 
+    def run(self, method: str, *args: Any) -> list[Any]:
+        """Call a pipeline stage's runner, and wait for its results."""
+        if method == "execute":
+            args = (own_step(self._rank.plan, *args),)
+        return list(getattr(self._runner, method)(*args))
+
 
 def serve(connection: Connection) -> NoReturn:
     worker, lock, busy = Worker(), threading.Lock(), threading.Event()
+    calls: SimpleQueue[tuple[str, tuple[Any, ...]]] = SimpleQueue()
 
     def send(*message: Any) -> None:
         try:
@@ -107,18 +116,25 @@ def serve(connection: Connection) -> NoReturn:
             os._exit(1)
 
     def heartbeat() -> None:
-        """Also ends a worker that waits in a collective after the engine's process has gone."""
         while True:
             time.sleep(HEARTBEAT_SECONDS)
             if busy.is_set():
                 send(HEARTBEAT, sum(count() for count in worker.group.counters) if worker.group else 0)
 
-    threading.Thread(target=heartbeat, daemon=True).start()
-    while True:
+    def read() -> None:
+        """The engine can then send a step while the one before it runs."""
         try:
-            method, args = connection.recv()
+            while True:
+                calls.put(connection.recv())
         except (EOFError, OSError):
             os._exit(0)
+        except Exception:
+            send(FAILED, traceback.format_exc())
+
+    for target in (heartbeat, read):
+        threading.Thread(target=target, daemon=True).start()
+    while True:
+        method, args = calls.get()
         busy.set()
         try:
             reply = DONE, getattr(worker, method)(*args)

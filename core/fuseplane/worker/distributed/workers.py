@@ -7,10 +7,13 @@ import socket
 import threading
 import time
 import weakref
-from collections.abc import Iterator, Mapping
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from itertools import groupby
+from math import inf
 from multiprocessing.connection import wait
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 from fuseplane.errors import EngineDeadError
 from fuseplane.worker.distributed.launch import Launch
@@ -19,27 +22,53 @@ from fuseplane.worker.distributed.worker import DONE, HEARTBEAT, HEARTBEAT_SECON
 _PATIENCE = 30  # timeouts to wait when no rank lags: all may be in one long kernel
 
 
+class _Call(NamedTuple):
+    ranks: list[int]
+    results: dict[int, Any]  # of those that have answered
+
+
 class Workers:
     """After any failure every worker is ended, and each later call raises the same `EngineDeadError`."""
 
-    def __init__(self, launch: Launch) -> None:
-        self.launch = launch
+    def __init__(self, launch: Launch, stage_size: int) -> None:
+        """Each run of `stage_size` ranks makes the same collectives."""
+        self.launch, self._stage_size = launch, stage_size
         self.failure: str | None = None
+        self._owed: defaultdict[int, deque[_Call]] = defaultdict(deque)  # by each rank, which answers in order
         # Runs when this is collected and when the program exits. If it is killed, the workers exit by themselves.
         self.close = weakref.finalize(self, _stop, launch, os.getpid())
 
     def call(self, method: str, args: Mapping[int, tuple[Any, ...]], timeout: float | None = None) -> list[Any]:
         """Each named rank's result. With a timeout, Ctrl-C waits for the call, which keeps the ranks in step."""
+        with self._guarded(timeout):
+            return self._collect(self._issue(method, args, timeout), timeout)
+
+    def submit(self, method: str, args: Mapping[int, tuple[Any, ...]], timeout: float) -> Callable[[], list[Any]]:
+        """A function that waits for the call's results. Other calls may be made before it, and it may be dropped."""
+        with self._guarded(timeout):
+            call = self._issue(method, args, timeout)
+
+        def results() -> list[Any]:
+            with self._guarded(timeout):
+                return self._collect(call, timeout)
+
+        return results
+
+    def check(self) -> None:
+        """Raise if a worker has gone, even while nothing runs."""
+        if self.failure:
+            raise EngineDeadError(self.failure)
+        for rank, connection in enumerate(self.launch.connections):
+            while connection.poll():
+                self._hear(rank)
+
+    @contextmanager
+    def _guarded(self, timeout: float | None) -> Iterator[None]:
         if self.failure:
             raise EngineDeadError(self.failure)
         with _interrupts_deferred(timeout is not None):
             try:
-                pickled: dict[int, bytes] = {}  # by identity: a step's arguments are the same for all
-                for rank, own in args.items():
-                    if id(own) not in pickled:
-                        pickled[id(own)] = pickle.dumps((method, own), pickle.HIGHEST_PROTOCOL)
-                    self._send(rank, pickled[id(own)], timeout)
-                return self._collect(list(args), timeout)
+                yield
             except BaseException:
                 self.failure = (
                     self.failure or "a call to the workers was cut short, so the engine is dead; make a new one"
@@ -47,18 +76,21 @@ class Workers:
                 self.close()
                 raise
 
-    def check(self, but: int | None = None) -> None:
-        """Raise if a worker has gone, even while nothing runs."""
-        if self.failure:
-            raise EngineDeadError(self.failure)
-        for rank, connection in enumerate(self.launch.connections):
-            while rank != but and connection.poll():
-                self._receive(rank)
+    def _issue(self, method: str, args: Mapping[int, tuple[Any, ...]], timeout: float | None) -> _Call:
+        call = _Call(list(args), {})
+        pickled: dict[int, bytes] = {}  # by identity: a step's arguments are the same for all
+        for rank, own in args.items():
+            if id(own) not in pickled:
+                pickled[id(own)] = pickle.dumps((method, own), pickle.HIGHEST_PROTOCOL)
+            self._owed[rank].append(call)
+            self._send(rank, pickled[id(own)], timeout)
+        return call
 
     def _send(self, rank: int, message: bytes, timeout: float | None) -> None:
         connection = self.launch.connections[rank]
-        # A stopped worker reads nothing, so a message that its socket cannot buffer would block for ever.
-        watchdog = threading.Timer(timeout, _shut, [connection]) if timeout and len(message) > 1 << 14 else None
+        # A stopped worker reads nothing, so messages that its socket cannot buffer would block for ever.
+        is_long = len(message) * len(self._owed[rank]) > 1 << 14
+        watchdog = threading.Timer(timeout, _shut, [connection]) if timeout and is_long else None
         try:
             if watchdog:
                 watchdog.start()
@@ -69,28 +101,37 @@ class Workers:
             if watchdog:
                 watchdog.cancel()
 
-    def _collect(self, ranks: list[int], timeout: float | None) -> list[Any]:
-        results: dict[int, Any] = {}
-        connections = {self.launch.connections[rank]: rank for rank in ranks}
-        watch = _Watch(ranks)
-        while connections:
+    def _collect(self, call: _Call, timeout: float | None) -> list[Any]:
+        """Ranks that are busy with other calls are watched too, for this one may be waiting on them."""
+        watch = _Watch([rank for rank, owed in self._owed.items() if owed], call.results, self._stage_size)
+        while len(call.results) < len(call.ranks):
+            connections = {self.launch.connections[rank]: rank for rank, owed in self._owed.items() if owed}
             for connection in wait(list(connections), HEARTBEAT_SECONDS):
                 rank = connections[connection]  # type: ignore[index]
-                kind, value = self._receive(rank)
-                if kind == DONE:
-                    results[rank] = value
-                    del connections[connection]  # type: ignore[arg-type]
-                elif kind == REFUSED:
-                    raise value
-                elif kind != HEARTBEAT:
-                    # A rank's death makes the others' collectives fail, and their word may come first.
-                    time.sleep(HEARTBEAT_SECONDS)
-                    self.check(but=rank)
-                    self._die(rank, f"failed, with this traceback:\n{value}")
-                watch.heard(rank, value if kind == HEARTBEAT else None)
+                collectives = self._hear(rank)
+                watch.heard(rank, collectives if self._owed[rank] else inf)
             if timeout is not None and (stalled := watch.stalled(timeout)) is not None:
                 self._die(stalled, f"has made no progress for {timeout:g} s (worker_timeout)")
-        return [results[rank] for rank in ranks]
+        return [call.results[rank] for rank in call.ranks]
+
+    def _hear(self, rank: int) -> int:
+        """Take one message. Returns a heartbeat's count of collectives, or else -1."""
+        kind, value = self._receive(rank)
+        if kind == HEARTBEAT:
+            return int(value)
+        if kind == DONE:
+            self._owed[rank].popleft().results[rank] = value
+            return -1
+        if kind == REFUSED:
+            self.failure = f"the engine is dead, because rank {rank} refused a call: {value}"
+            self.close()
+            raise value
+        # A rank's death makes the others' collectives fail, and their word may come first.
+        time.sleep(HEARTBEAT_SECONDS)
+        for other, connection in enumerate(self.launch.connections):
+            while other != rank and connection.poll():
+                self._receive(other)
+        self._die(rank, f"failed, with this traceback:\n{value}")
 
     def _receive(self, rank: int) -> tuple[str, Any]:
         try:
@@ -105,23 +146,23 @@ class Workers:
 
 
 class _Watch:
-    """A slow step is not a stalled one. A rank stalls if it falls silent, or lags while none makes progress."""
+    """A slow step is not a stalled one. A rank stalls if it falls silent, or lags its stage while none progresses."""
 
-    def __init__(self, ranks: list[int]) -> None:
-        self._progress: dict[int, float] = dict.fromkeys(ranks, -1)
-        self._silent = dict.fromkeys(ranks, 0.0)
+    def __init__(self, busy: list[int], finished: Iterable[int], stage_size: int) -> None:
+        self._progress: dict[int, float] = dict.fromkeys(finished, inf) | dict.fromkeys(busy, -1)
+        self._silent = dict.fromkeys(busy, 0.0)
+        self._stage_size = stage_size
         self._unchanged = 0.0
         self._last = time.monotonic()
 
-    def heard(self, rank: int, collectives: int | None) -> None:
-        """None means that it has finished."""
-        progress = float("inf") if collectives is None else collectives
+    def heard(self, rank: int, progress: float) -> None:
+        """Infinity means that it has nothing left to do."""
         if progress != self._progress[rank]:
             self._progress[rank], self._unchanged = progress, 0.0
-        self._silent[rank] = -float("inf") if collectives is None else 0.0
+        self._silent[rank] = -inf if progress == inf else 0.0
 
     def stalled(self, timeout: float) -> int | None:
-        now = time.monotonic()
+        now, progress = time.monotonic(), self._progress
         # Time for which this process was itself suspended does not count.
         elapsed, self._last = min(now - self._last, 2 * HEARTBEAT_SECONDS), now
         self._unchanged += elapsed
@@ -129,9 +170,13 @@ class _Watch:
             self._silent[rank] += elapsed
             if self._silent[rank] > timeout:
                 return rank
-        last = min(self._progress, key=self._progress.__getitem__)
-        lags = self._progress[last] < max(self._progress.values())
-        return last if self._unchanged > timeout * (1 if lags else _PATIENCE) else None
+        if self._unchanged <= timeout:
+            return None
+        for _, stage in groupby(sorted(progress), lambda rank: rank // self._stage_size):
+            ranks = sorted(stage, key=progress.__getitem__)
+            if progress[ranks[0]] < progress[ranks[-1]]:
+                return ranks[0]
+        return min(progress, key=progress.__getitem__) if self._unchanged > timeout * _PATIENCE else None
 
 
 def _shut(connection: Any) -> None:
