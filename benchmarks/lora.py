@@ -17,7 +17,9 @@ def write_adapters(model: str, folders: list[Path], rank: int) -> None:
     from peft import LoraConfig, get_peft_model
     from transformers import AutoModelForCausalLM
 
-    adapted = get_peft_model(AutoModelForCausalLM.from_pretrained(model), LoraConfig(r=rank, target_modules="all-linear"))
+    adapted = get_peft_model(
+        AutoModelForCausalLM.from_pretrained(model), LoraConfig(r=rank, target_modules="all-linear")
+    )
     for folder in folders:
         for name, parameter in adapted.named_parameters():
             if ".lora_" in name:

@@ -138,8 +138,17 @@ def choices(gpu):
     gpu.run(ops.route, logits=logits, routing=routing, bias=logits[0])
 
 
+def adapters(gpu):
+    """Of rank 64, on the attention's inputs and on the embedding."""
+    ids = empty(PREFILL, dtype=torch.int32)
+    for x, depth, widths in ((empty(PREFILL, HIDDEN), HIDDEN, (HIDDEN, 1024, 1024)), (ids, 128256, (HIDDEN,))):
+        args = {"a": empty(8, len(widths), 64, depth), "b": empty(8, 64, sum(widths)), "widths": widths}
+        args |= {"ranks": empty(8, len(widths), dtype=torch.int32), "first_id": 0 if x is ids else None}
+        gpu.run(ops.lora, y=empty(PREFILL, sum(widths)), x=x, slots=ids, **args)
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("launch", [norms, activations, rotations, gemms, experts, choices])
+@pytest.mark.parametrize("launch", [norms, activations, rotations, gemms, experts, choices, adapters])
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_kernels_build_within_the_gpus_limits(architecture, launch, checked):
     with building_and_launching(architecture) as builds:

@@ -35,6 +35,7 @@ SAMPLE = [
     "test_linear.py::test_experts[bfloat16-sm80-int4 act-order]",
     "test_linear.py::test_the_sort_by_expert_is_stable_over_several_tiles",
     "test_linear.py::test_head_linear[bfloat16]",
+    "test_lora.py::test_each_row_gets_its_own_adapter[bfloat16-None]",
     "test_sampling.py::test_bias_and_penalties_apply_in_every_part_of_a_row",
     "test_sampling.py::test_a_row_with_nan_gets_a_token_that_shows_it[67]",
     "test_sampling.py::test_masks[67]",

@@ -40,7 +40,8 @@ def run(args: argparse.Namespace) -> int:
     with BatchInput(source) as requests:
         model = open_model(settings.model, settings.revision, settings.download_dir)
         tokenizer = open_model(settings.tokenizer, None, settings.download_dir) if settings.tokenizer else model
-        digests = settings_digest(settings, options.served_model_name), files_digest(settings, model, tokenizer)
+        files = files_digest(settings, model, tokenizer, options.lora_modules)
+        digests = settings_digest(settings, options.served_model_name), files
         with BatchOutput(target, Job(requests.digest, *digests)) as output:
             if output.num_rows:
                 print(f"{target} already has {output.num_rows} of {requests.count} rows", file=sys.stderr)

@@ -9,6 +9,7 @@ from fuseplane.errors import CheckpointError, brief
 from fuseplane.loading.folder import Folder, ModelFiles
 from fuseplane.plugins import Plugins
 
+ADAPTER_CONFIG = "adapter_config.json"
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _NO_MODEL = re.compile(r"(^|[/._-])(mmproj|imatrix)|(^|/)mtp-", re.IGNORECASE)  # GGUF files beside a model's own
 
@@ -68,6 +69,15 @@ class ContainerFiles(ModelFiles):
 
     def read_json(self, filename: str) -> dict[str, Any] | None:
         return self.container.read_json(filename)
+
+
+def is_adapter(files: ModelFiles) -> bool:
+    """Whether they are PEFT's adapter and no model. Some trainers leave the base's config.json in its folder."""
+    if not files.find("config.json"):
+        return bool(files.find(ADAPTER_CONFIG))
+    if not (isinstance(files, Folder) and files.find(ADAPTER_CONFIG)):
+        return False
+    return all(name.startswith("adapter_") or "/" in name for name in files.names() if name.endswith(".safetensors"))
 
 
 def gguf_models(names: list[str]) -> list[str]:

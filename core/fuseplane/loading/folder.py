@@ -53,6 +53,10 @@ class ModelFiles(ABC):
         """Every file found so far, in that order."""
         return list(self._versions)
 
+    def include(self, other: "ModelFiles") -> None:
+        """The files found there also decide this model's weights, and come first."""
+        self._versions = other._versions | self._versions
+
     @contextmanager
     def unchanged(self, *paths: Path) -> Iterator[None]:
         """Raises on leaving if any of these files, or by default any found so far, has changed.

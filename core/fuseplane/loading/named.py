@@ -17,7 +17,7 @@ _DERIVED = re.compile(
     r"|(q|k|v|kv|prob)_(scale|zero_point)|(prob_|(q|k|v|qkv|q_a|q_b|kv_b)_proj\.)output_scale)$"
 )
 # Parts that generating text does not run: encoders of other media, multi-token prediction and training heads.
-_OTHER_PARTS = re.compile(
+OTHER_PARTS = re.compile(
     r"(^|[._])(vision|visual|image|audio|vqmodel|multi_modal_projector|mm_projector|mtp|medusa_head|v_head)[._]"
 )
 _MTP_LAYER = re.compile(r"(.*\.layers\.\d+\.)(eh_proj|enorm|hnorm|embed_tokens|shared_head)\.")  # after the last layer
@@ -52,23 +52,25 @@ def unwrapped(name: str) -> str:
     return _WRAPPED.sub(lambda match: match[1] or "model", name) if "language_model" in name else name
 
 
-def decoder_places(checkpoint: Checkpoint, names: ModuleNames = USUAL_NAMES) -> dict[str, str]:
+def decoder_name(stored: str, names: ModuleNames) -> str:
     """As in transformers, a name may have one `model.` too few, as a bare decoder is saved, or one too many.
 
     Whatever a family is published with, transformers' own state dict says `model` and `mlp`.
     """
+    name = unwrapped(stored).replace(".mlp.", f".{names.mlp}.")
+    if stored.startswith("language_model.model.blocks."):  # as transformers saves Kimi K2.5
+        name = name.replace(".blocks.", ".layers.", 1)
+    if name.startswith(("model.model.", "model.lm_head.")):
+        name = name.removeprefix("model.")
+    elif name.startswith(("layers.", "embed_tokens.", "norm.")):
+        name = f"model.{name}"
+    return names.model + name.removeprefix("model") if name.startswith("model.") else name
+
+
+def decoder_places(checkpoint: Checkpoint, names: ModuleNames = USUAL_NAMES) -> dict[str, str]:
     places = {name: name for name in checkpoint.names()}
     for stored in checkpoint.names():
-        name = unwrapped(stored).replace(".mlp.", f".{names.mlp}.")
-        if stored.startswith("language_model.model.blocks."):  # as transformers saves Kimi K2.5
-            name = name.replace(".blocks.", ".layers.", 1)
-        if name.startswith(("model.model.", "model.lm_head.")):
-            name = name.removeprefix("model.")
-        elif name.startswith(("layers.", "embed_tokens.", "norm.")):
-            name = f"model.{name}"
-        if name.startswith("model."):
-            name = names.model + name.removeprefix("model")
-        if name not in places:
+        if (name := decoder_name(stored, names)) not in places:
             places[name] = places.pop(stored)
     return places
 
@@ -111,9 +113,9 @@ def _are_equal(store: TensorStore, first: str, second: str) -> bool:
 def refuse_unused(store: TensorStore, unused: Collection[str]) -> None:
     """Known extras are passed over, and any other is refused."""
     names = sorted(name for name in unused if not _DERIVED.search(name))
-    names = [name for name in names if _OTHER_PARTS.search(name) or not _adds_nothing(store, name)]
+    names = [name for name in names if OTHER_PARTS.search(name) or not _adds_nothing(store, name)]
     mtp_layers = tuple({match[1] for name in names if (match := _MTP_LAYER.match(name))})
-    if unknown := [name for name in names if not (_OTHER_PARTS.search(name) or name.startswith(mtp_layers))]:
+    if unknown := [name for name in names if not (OTHER_PARTS.search(name) or name.startswith(mtp_layers))]:
         raise CheckpointError(
             f"{store.name} holds {_listed(unknown)}, which the model in its config.json does not use; "
             "check that config.json matches the weights, or remove what is left over"

@@ -15,13 +15,12 @@ from torch import Tensor
 from fuseplane.backend import Cut
 from fuseplane.config.base import describe
 from fuseplane.errors import CheckpointError, brief
-from fuseplane.loading.files import open_model
+from fuseplane.loading.files import ADAPTER_CONFIG, open_model
 from fuseplane.loading.folder import ModelFiles
-from fuseplane.loading.named import _OTHER_PARTS as OTHER_PARTS
-from fuseplane.loading.named import NamedStore, unwrapped
+from fuseplane.loading.named import OTHER_PARTS, NamedStore, decoder_name
 from fuseplane.models.config import ModelConfig, TransformersConfig
 
-CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+_WEIGHTS = "adapter_model.safetensors"
 _MERGE = "merge it with PEFT's `merge_and_unload`, and give the result as the model"
 _FACTOR = re.compile(r"(.+)\.lora_(embedding_)?([AB])(?:\.weight)?")
 # They matter only in training, or the tensors show what they say. Any other setting that is on is refused.
@@ -75,12 +74,12 @@ class PeftAdapter:
 
     @cached_property
     def config(self) -> _Config:
-        if (stored := self.files.read_json(CONFIG)) is None:
-            raise self.error(f"has no {CONFIG}", "give a folder that PEFT has saved")
+        if (stored := self.files.read_json(ADAPTER_CONFIG)) is None:
+            raise self.error(f"has no {ADAPTER_CONFIG}", "give a folder that PEFT has saved")
         try:
             config = _Config(**{name: value for name, value in stored.items() if value is not None})
         except ValidationError as error:
-            raise CheckpointError(f"in {CONFIG} of {self.files.name}, {describe(error, _Config)}") from None
+            raise CheckpointError(f"in {ADAPTER_CONFIG} of {self.files.name}, {describe(error, _Config)}") from None
         if config.peft_type.upper() != "LORA":
             raise self.error(f"has peft_type={config.peft_type:.40}, and only LORA is supported", _MERGE)
         if str(config.init_lora_weights).lower() not in _PLAIN_STARTS:
@@ -93,24 +92,27 @@ class PeftAdapter:
     @property
     def paths(self) -> list[Path]:
         """The files that decide what it does."""
-        if (weights := self.files.find(WEIGHTS)) is None:
-            raise self.error(f"has no {WEIGHTS}", "save it with PEFT's `save_pretrained`, as safetensors")
-        return [*filter(None, [self.files.find(CONFIG)]), weights]
+        if (weights := self.files.find(_WEIGHTS)) is None:
+            raise self.error(f"has no {_WEIGHTS}", "save it with PEFT's `save_pretrained`, as safetensors")
+        return [*filter(None, [self.files.find(ADAPTER_CONFIG)]), weights]
 
     def open_base(self, download_dir: str | None) -> ModelFiles:
         if not (name := self.config.base_model_name_or_path):
-            raise self.error("names no base model", f"set base_model_name_or_path in its {CONFIG}")
+            raise self.error("names no base model", f"set base_model_name_or_path in its {ADAPTER_CONFIG}")
+        self.files.check_unchanged(*self.paths)
         try:
-            return open_model(name, self.config.revision, download_dir)
+            base = open_model(name, self.config.revision, download_dir)
         except CheckpointError as error:
             raise CheckpointError(f"{self.files.name} is an adapter of {name}, and {error}") from None
+        base.include(self.files)
+        return base
 
     def read(self, model: ModelConfig) -> Contents:
         pairs: defaultdict[tuple[str, bool], dict[str, Tensor]] = defaultdict(dict)
         contents, config = Contents({}, {}), self.config
 
         def own(name: str) -> str:
-            return name if isinstance(model, TransformersConfig) else unwrapped(name)
+            return name if isinstance(model, TransformersConfig) else decoder_name(name, model.names)
 
         for name, tensor in self._tensors().items():
             if match := _FACTOR.fullmatch(name):
@@ -120,7 +122,9 @@ class PeftAdapter:
         for (name, is_lookup), pair in pairs.items():
             rank, a, b = _matching(config.rank_pattern, name, config.r), pair.get("A"), pair.get("B")
             if a is None or b is None or (a.ndim, b.ndim) != (2, 2) or (len(a), b.shape[1]) != (rank, rank):
-                raise self.error(f"has no two matrices of rank {rank} for {name}", f"check that {CONFIG} is its own")
+                raise self.error(
+                    f"has no two matrices of rank {rank} for {name}", f"check that {ADAPTER_CONFIG} is its own"
+                )
             b = b * (_matching(config.alpha_pattern, name, config.lora_alpha) / rank ** (1 - config.use_rslora / 2))
             if not all(one.to(torch.bfloat16).isfinite().all() for one in (a, b)):
                 raise self.error(f"has values for {name} that are not finite", "use an earlier checkpoint of it")

@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from fuseplane.config import EngineSettings
+from fuseplane.loading.files import is_adapter, open_model
 from fuseplane.loading.folder import ModelFiles
 from fuseplane.loading.shards import find_shards
 from fuseplane.text import tokenizer_files
@@ -33,8 +34,19 @@ def settings_digest(settings: EngineSettings, served_names: list[str]) -> str:
     return hashlib.blake2b(repr((values, served_names)).encode(), digest_size=4).hexdigest()
 
 
-def files_digest(settings: EngineSettings, model: ModelFiles, tokenizer: ModelFiles) -> str:
+def files_digest(settings: EngineSettings, model: ModelFiles, tokenizer: ModelFiles, lora_modules: list[str]) -> str:
     """Of their contents, so a model that is copied or downloaded again is the same model."""
+    modules = dict(sorted(module.split("=", 1) for module in lora_modules))
+    adapters = [open_model(path, None, settings.download_dir) for path in modules.values()]
+    adapter_paths: list[Path] = []
+    if (is_merged := is_adapter(model)) or adapters:
+        from fuseplane.loading.peft import PeftAdapter
+
+        if is_merged:
+            adapters.append(model)
+            model = PeftAdapter(model).open_base(settings.download_dir)
+            adapter_paths += () if settings.skip_tokenizer_init else _find(settings, model, tokenizer_files.FILES)
+        adapter_paths += (path for files in adapters for path in PeftAdapter(files).paths)
     paths = list(_find(settings, model, _MODEL_FILES))
     if settings.load_format != "dummy" and paths:  # a folder with no config gets the engine's own error
         paths += find_shards(model)
@@ -44,7 +56,8 @@ def files_digest(settings: EngineSettings, model: ModelFiles, tokenizer: ModelFi
     if settings.chat_template and os.path.isfile(settings.chat_template):  # noqa: PTH113 - it may be too long for Path
         paths.append(Path(settings.chat_template))
     with ThreadPoolExecutor() as pool:
-        return hashlib.blake2b(b"".join(pool.map(_digest, paths)), digest_size=4).hexdigest()
+        parts = (*pool.map(_digest, paths + adapter_paths), *(ascii(name).encode() for name in modules))
+        return hashlib.blake2b(b"".join(parts), digest_size=4).hexdigest()
 
 
 def _find(settings: EngineSettings, files: ModelFiles, names: Iterable[str]) -> Iterator[Path]:

@@ -29,15 +29,15 @@ class Form:
 
 
 def load_lora(site: Site, runtime: Runtime) -> Callable[..., Tensor]:
-    (num_slots, num_parts, max_rank, depth), widths = site.args["a"].shape, site.args["widths"]
-    split_depth = max(4, ceil_div(depth, _MOST_SPLITS * Form.columns)) * Form.columns
-    is_lookup = site.args["first_id"] is not None
-    form = Form(num_parts, max_rank, depth, sum(widths), ceil_div(depth, split_depth), split_depth, is_lookup)
+    widths, is_lookup = site.args["widths"], site.args["first_id"] is not None
     edges = torch.tensor([0, *widths], device="cpu").cumsum(0).int().to(runtime.device.torch_device)
 
     def lora(
         y: Tensor, x: Tensor, slots: Tensor, a: Tensor, b: Tensor, ranks: Tensor, first_id: int | None, **_: Any
     ) -> Tensor:
+        num_slots, num_parts, max_rank, depth = a.shape
+        split_depth = max(4, ceil_div(depth, _MOST_SPLITS * Form.columns)) * Form.columns
+        form = Form(num_parts, max_rank, depth, sum(widths), ceil_div(depth, split_depth), split_depth, is_lookup)
         count, out, low = len(y), y.new_empty(y.shape), x
         tiles = ceil_div(count, form.rows)
         if not is_lookup:

@@ -1,0 +1,10 @@
+"""The LoRA kernels, interpreted, against their reference."""
+
+import pytest
+
+from support.adapters import assert_lora_kernel_is_right
+
+
+@pytest.mark.parametrize("first_id", [None, 6])
+def test_each_row_gets_its_own_adapter(gpu_of, dtype, first_id):
+    assert_lora_kernel_is_right(gpu_of("sm80"), dtype, first_id)
