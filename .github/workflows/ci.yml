@@ -54,6 +54,8 @@ jobs:
         run: |
           "$CONDA/bin/conda" create --yes --prefix "$RUNNER_TEMP/lint" --override-channels -c conda-forge actionlint
           sudo ln -s "$RUNNER_TEMP/lint/bin/actionlint" /usr/local/bin/
+      - if: matrix.job == 'cpu' && env.DEPTH != ''
+        run: scripts/install-arm-tools
       - run: scripts/test ${DEPTH:+"$DEPTH"} ${{ matrix.job }}
 
   # The repository variable HARDWARE_JOBS lists the jobs that have a runner, such as ["cuda_sm90", "rocm_aiter"].

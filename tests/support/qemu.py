@@ -18,12 +18,13 @@ import pytest
 COMPILER = "aarch64-linux-gnu-g++"
 SERVER = Path(__file__).parents[1] / "cpu" / "qemu_server.cpp"
 _PAGE, _MOST_BORROWED = 4096, 1 << 28
-_PACKAGES = {COMPILER: "g++-aarch64-linux-gnu", "qemu-aarch64": "qemu-user", "clang++": "clang"}
 
 
 def require(*programs):
-    if missing := [_PACKAGES[one] for one in programs if not shutil.which(one)]:
-        pytest.fail(f"the Arm kernels are not tested; run apt-get install {' '.join(missing)}", pytrace=False)
+    if missing := [one for one in programs if not shutil.which(one)]:
+        pytest.fail(
+            f"testing the Arm kernels needs {' and '.join(missing)}; run scripts/install-arm-tools", pytrace=False
+        )
 
 
 class ArmLibrary:
