@@ -17,6 +17,7 @@ from fuseplane.backend import (
     TokenMasks,
 )
 from fuseplane.plugins import Plugins
+from fuseplane.testing.linear import random_parts
 from fuseplane_gpu import triton_defaults
 from fuseplane_gpu.runtime import GpuRuntime
 from support.native import Kernels, assert_rounding_apart
@@ -162,6 +163,9 @@ def random_part(scheme, width, depth, dtype, has_bias=False):
     bias = torch.randn(width).to(dtype) if has_bias else None
     if scheme is None:
         return LinearTensors((torch.randn(width, depth) / depth**0.5).to(dtype), bias)
+    if scheme.is_uint:
+        spec = LinearWeight(("w",), (width,), depth, dtype, scheme=scheme)
+        return replace(random_parts(spec, int(torch.randint(1 << 30, (), device="cpu")))[0], bias=bias)
     codes, shape = torch.randint(256, (width, depth * scheme.bits // 8)).byte(), (width, scheme.num_groups(depth))
     typical = {"int8": 80, "fp8": 100}.get(scheme.element, 4) * depth**0.5
     scales = 2 ** (2 * torch.rand(shape if scheme.scale_rows else ()).expand(shape) - 1) / typical

@@ -17,6 +17,7 @@ from gpu.rig import ARCHITECTURES, Gpu, random_part
 
 from fuseplane import LLM, ops
 from fuseplane.backend import LinearWeight, QuantScheme, WeightScheme
+from fuseplane.loading.gguf.blocks import TYPES
 from fuseplane.reference.linear import ReferenceLinear
 from fuseplane_gpu.runtime import GpuRuntime
 from fuseplane_gpu.triton_kernels import linear
@@ -241,6 +242,21 @@ def test_every_candidate_builds_on_the_widest_instruction_without_spills(archite
         if not fits or spills or build.matrix_instructions != widest:
             faults.append((case.scheme, form.tile, build))
     assert not faults
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("architecture", "name", "tokens"),
+    [("sm90", "Q4_K", 1), ("sm90", "Q6_K", 256), ("sm80", "Q5_K", 16), ("gfx942", "IQ4_XS", 1)],
+)
+def test_gguf_types_build_without_spills(architecture, name, tokens):
+    weight = packed(Gpu(architecture, "meta", []), spec_of(TYPES[name].scheme, 4096, 6144))
+    with noting_launches() as launches:
+        weight(empty(tokens, 4096), torch.bfloat16)
+    build = built(architecture, launches[0])
+    print(f"{build.shared_bytes} B shared, {build.registers} registers")
+    assert build.shared_bytes <= SHARED_KIB[architecture] << 10 and not build.spilled_bytes
+    assert build.matrix_instructions == {WIDEST.get(architecture, "v_mfma")}
 
 
 @pytest.mark.slow

@@ -10,6 +10,7 @@ from gpu.rig import Gpu, assert_same_bits, random_part
 
 from fuseplane import ops
 from fuseplane.backend import LinearWeight, QuantScheme, WeightScheme
+from fuseplane.loading.gguf.blocks import TYPES
 from fuseplane.reference.linear import ReferenceLinear
 from fuseplane_gpu.runtime import GpuRuntime
 from fuseplane_gpu.triton_kernels.experts import group
@@ -29,6 +30,9 @@ WEIGHT_ONLY = {
     "fp8 blocks": WeightScheme("fp8", 128, 128),
     "nvfp4": WeightScheme("nvfp4", 16, scale_dtype="bfloat16"),
     "mxfp4": WeightScheme("mxfp4", 32, scale_dtype="bfloat16"),
+    **{name: TYPES[name].scheme for name in ("Q4_1", "Q5_0", "Q5_K", "Q6_K", "IQ4_XS")},
+    "uint5 rows with subgroups": WeightScheme("uint5", subgroup_size=32),
+    "uint6 with column scales": WeightScheme("uint6", 32, has_column_scales=True),
 }
 BOTH_SIDES = {
     "fp8 static": WeightScheme("fp8", scale_rows=None, activations=QuantScheme("fp8", "static")),
@@ -63,6 +67,8 @@ def both(gpu, spec, name):
     parts = [
         random_part(spec.scheme, width, spec.in_features, spec.dtype, spec.has_bias) for _, width in spec.modules()
     ]
+    count = len(spec.names)  # merged projections share their column scales
+    parts = [replace(one, column_scales=parts[index // count * count].column_scales) for index, one in enumerate(parts)]
     return gpu.pack(spec, iter(parts)), ReferenceLinear(spec, parts, gpu.runtime, kernel.consumes(spec))
 
 
@@ -147,7 +153,7 @@ def test_what_bytes_cannot_multiply_runs_weight_only(gpu_of, scheme):
 
 
 EXPERTS = ["dense", "int4 with a short last group", "nvfp4", "mxfp4", "fp8 static", "fp8 blocks of 64", "int8 token"]
-EXPERTS.append("int4 act-order")
+EXPERTS += ["int4 act-order", "Q5_K", "uint6 with column scales"]
 
 
 def expert_weights(gpu, scheme, dtype, num_experts, hidden, inner):

@@ -64,11 +64,13 @@ def linear_kernels(device: GpuDevice) -> list[LinearKernel]:
             _IN + "experts:Linear",
             experts,
             _orders_alike,
+            _whole_words,
             consumes=partial(experts_scheme, device),
             serves_experts=True,
+            serves_uint=True,
             aligned_width=_aligned,
         ),
-        ours("triton_weight_only_linear", gemm, serves_embeddings=True, priority=-2),
+        ours("triton_weight_only_linear", gemm, _whole_words, serves_embeddings=True, serves_uint=True, priority=-2),
     ]
     if device.fp8:
         by_row = activations(device, "fp8_static", "fp8_token")
@@ -161,6 +163,11 @@ def _byte_limits(weight: LinearWeight) -> str | None:
     if any((size or 0) % 32 for size in (scheme.group_size, scheme.activations.group_size)):
         return "it takes groups that are multiples of 32"
     return in_order(weight)
+
+
+def _whole_words(weight: LinearWeight) -> str | None:
+    is_ragged = weight.scheme and weight.scheme.is_uint and weight.in_features % 32
+    return "it takes uint weights whose inputs are a multiple of 32" if is_ragged else None
 
 
 def _orders_alike(weight: LinearWeight) -> str | None:

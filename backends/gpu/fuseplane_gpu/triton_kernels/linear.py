@@ -1,5 +1,6 @@
 """Linear layers in Triton: FP8 or INT8 on both sides, or 16-bit activations on weights that are decoded as read."""
 
+import struct
 from collections.abc import Iterable
 from dataclasses import dataclass
 from math import gcd
@@ -49,7 +50,9 @@ class Form:
     element: str | None
     bits: int
     group_size: int | None
-    run: int  # divides both the group size and the tile's depth
+    subgroup_size: int | None
+    run: int  # divides the tile's depth, and the size of a subgroup or else of a group
+    table: tuple[int, ...] | None  # the 16 levels of a uint4 element, as the bytes of four words
     has_bf16_pairs: bool
     input_group_size: int | None
     carries: bool  # each tile's FP8 sums are added to the total outside the tensor cores
@@ -158,6 +161,7 @@ class Linear(PackedLinear):
         size, input_size = group_size(spec) or 0, (self.activations and self.activations.group_size) or 0
         # Codes on both sides need each step within one group. Others gain from it, unless the steps get short.
         longest_step = gcd(size, input_size) if is_quantized else size if size % 64 == 0 else 0
+        longest_step = 0 if scheme and scheme.is_uint else longest_step  # its sums are never scaled
         bits = scheme.bits if scheme else 8 * spec.dtype.itemsize
         gemm = Gemm(
             self.weights.num_outputs // count, spec.in_features, bits, 8 * in_dtype.itemsize, longest_step, count
@@ -182,13 +186,16 @@ class Linear(PackedLinear):
     def _form(self, tile: Tile, num_stages: int, is_quantized: bool) -> Form:
         if (key := (tile, num_stages, is_quantized)) not in self._forms:
             scheme, size = self.spec.scheme, group_size(self.spec)
+            subgroup_size, table = (scheme.subgroup_size, scheme.table) if scheme else (None, None)
             self._forms[key] = Form(
                 tile,
                 num_stages,
                 element=scheme.element if scheme else None,
                 bits=scheme.bits if scheme else 8 * self.spec.dtype.itemsize,
                 group_size=size,
-                run=gcd(tile.depth, size or 0),
+                subgroup_size=subgroup_size,
+                run=gcd(tile.depth, subgroup_size or size or 0),
+                table=table and struct.unpack("<4i", struct.pack("16b", *table)),
                 input_group_size=self.activations.group_size if is_quantized and self.activations else None,
                 has_bf16_pairs=self._device.has_bf16_pairs,
                 carries=is_quantized and self._device.promotes_fp8_sums,

@@ -1,6 +1,7 @@
 """The layout in which our GEMMs read their weights. Vendors' kernels start from it too."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -11,6 +12,18 @@ from fuseplane_gpu.triton_kernels.operands import fp8_storage
 
 _NEGATIVE_ZERO = 0x80  # of e4m3fn; it is e4m3fnuz's NaN
 _REPACKED_BYTES = 32 << 20  # at a time, which bounds the temporaries
+_BY_GROUP = ("scales", "zeros", "offsets", "sub_scales", "sub_offsets")
+
+
+class Unsigned(NamedTuple):
+    """What the uint elements add. The tables are [groups or subgroups, outputs]."""
+
+    high_bits: Tensor | None  # [outputs, depth / 8]: those of each word of codes, as `_high_words` describes
+    offsets: Tensor | None
+    sub_scales: Tensor | None
+    sub_offsets: Tensor | None
+    column_scales: Tensor | None  # [experts, depth]
+    expert_outputs: int
 
 
 class Weights(NamedTuple):
@@ -25,6 +38,7 @@ class Weights(NamedTuple):
     depth: int
     num_outputs: int
     shifts: Tensor | None  # of each byte in a word, if each group's scales and zeros are whole 32-bit words
+    unsigned: Unsigned | None
 
 
 class Packed(NamedTuple):
@@ -36,7 +50,9 @@ class Packed(NamedTuple):
 def group_size(spec: LinearWeight) -> int | None:
     """None if scaling each sum is enough."""
     scheme = spec.scheme
-    return None if scheme is None else scheme.group_size or (spec.in_features if scheme.has_zeros else None)
+    if scheme is None:
+        return None
+    return scheme.group_size or (spec.in_features if scheme.has_zeros or scheme.is_uint else None)
 
 
 def pack(spec: LinearWeight, parts: Iterable[LinearTensors], device: Device, repacks: bool = False) -> Packed:
@@ -44,31 +60,50 @@ def pack(spec: LinearWeight, parts: Iterable[LinearTensors], device: Device, rep
     num_outputs, first = max(spec.num_experts, 1) * spec.out_features, 0
     fp8_type, factor = fp8_storage(device) if spec.scheme and spec.scheme.element == "fp8" else (None, 1.0)
     whole: dict[str, Tensor] = {}
-    orders, input_scales = [], []
+    orders, input_scales, column_scales = [], [], []
     for part in parts:
         width = len(part.weight)
         for name, tensor in _converted(spec, part, fp8_type, factor).items():
-            axis = int(name in ("scales", "zeros"))
+            axis = int(name in _BY_GROUP)
             if name not in whole:
                 shape = (*tensor.shape[:axis], num_outputs, *tensor.shape[axis + 1 :])
                 whole[name] = torch.empty(shape, dtype=tensor.dtype, device=device.torch_device)
             whole[name].narrow(axis, first, width).copy_(tensor)
         orders.append(part.order)
+        column_scales += [] if part.column_scales is None else [part.column_scales]
         input_scales.append((part.input_scale or 0.0) * factor)
         first += width
     codes, others = whole["codes"], (whole.get(name) for name in ("scales", "zeros", "row_scales", "bias"))
-    if repacks and spec.scheme and spec.scheme.bits == 4 and spec.in_features % 32 == 0:
-        for rows in codes.split(max(1, _REPACKED_BYTES // codes.shape[1])):
-            rows.copy_(_repacked(rows))
+    if repacks and spec.scheme and spec.scheme.bits < 8 and spec.in_features % 32 == 0:
+        _change_rows(codes, _repacked)
         codes = codes.view(torch.int32)
+    unsigned = None
+    if spec.scheme and spec.scheme.is_uint:
+        if (high_bits := whole.get("high_bits")) is not None:
+            _change_rows(high_bits, partial(_high_words, bits=spec.scheme.bits - 4))
+            high_bits = high_bits.view(torch.int8 if spec.scheme.bits == 5 else torch.int16)
+        by_input = torch.stack(column_scales[:: len(spec.names)]).to(device.torch_device) if column_scales else None
+        unsigned = Unsigned._make((high_bits, *map(whole.get, _BY_GROUP[2:]), by_input, spec.out_features))
     has_words = "scales" in whole and num_outputs % 4 == 0
     shifts = torch.arange(0, 32, 8, dtype=torch.int32, device=device.torch_device) if has_words else None
-    weights = Weights._make((codes, *others, codes.shape[1], spec.in_features, num_outputs, shifts))
+    weights = Weights._make((codes, *others, codes.shape[1], spec.in_features, num_outputs, shifts, unsigned))
     if all(order is None for order in orders):
         return Packed(weights, None, input_scales)
     assert spec.num_experts or len(orders) == 1
     stacked = torch.stack([torch.arange(spec.in_features) if order is None else order for order in orders])
     return Packed(weights, stacked.to(device.torch_device, torch.int32), input_scales)
+
+
+def _change_rows(tensor: Tensor, change: Callable[[Tensor], Tensor]) -> None:
+    for rows in tensor.split(max(1, _REPACKED_BYTES // tensor.shape[1])):
+        rows.copy_(change(rows))
+
+
+def _high_words(packed: Tensor, bits: int) -> Tensor:
+    """For each word of `_repacked`, 8 or 16 bits, which have its input `8 * j + 2 * t + h` in field `j + 4 * h`."""
+    shifts = torch.arange(0, 8, bits, dtype=torch.uint8, device=packed.device)
+    fields = (packed[..., None] >> shifts & (1 << bits) - 1).view(len(packed), -1, 4, 4, 2).permute(0, 1, 3, 4, 2)
+    return (fields.reshape(*packed.shape, -1) << shifts).sum(-1, dtype=torch.uint8)
 
 
 def _repacked(codes: Tensor) -> Tensor:
@@ -100,6 +135,11 @@ def _converted(
         tensors["scales"] = (part.scales * factor).to(getattr(torch, scheme.scale_dtype)).T
     if scheme.element == "nvfp4":
         tensors["row_scales"] = torch.full((len(part.weight),), part.global_scale, dtype=torch.float32)
+    if part.high_bits is not None:
+        tensors["high_bits"] = part.high_bits
+    if part.offsets is not None:
+        tensors["offsets"] = part.offsets.to(tensors["scales"].dtype).T
+    tensors |= {name: table.T for name in ("sub_scales", "sub_offsets") if (table := getattr(part, name)) is not None}
     if part.zeros is not None:
         tensors["zeros"] = part.zeros.to(torch.int8 if scheme.bits == 4 else torch.int16).T
     return tensors

@@ -124,7 +124,7 @@ def _part(splits, split, COLUMNS: tl.constexpr, ROWS: tl.constexpr):
 @triton.jit
 def _in_floats(x, weight, rows, is_row, outputs, steps, FORM: tl.constexpr):
     """Where a tile's depth lies within one group, its sums are scaled, which is exact and cheaper than its weights."""
-    SCALES_SUMS: tl.constexpr = FORM.group_size is not None and FORM.run == FORM.tile.depth
+    SCALES_SUMS: tl.constexpr = FORM.group_size is not None and FORM.run == FORM.tile.depth and weight.unsigned is None
     SCALES_WEIGHTS: tl.constexpr = FORM.group_size is not None and not SCALES_SUMS
     sums = tl.full((FORM.tile.columns, FORM.tile.rows), 0, tl.float32)
     for step in tl.range(steps[0], steps[1], num_stages=FORM.num_stages):
