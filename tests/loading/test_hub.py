@@ -13,6 +13,8 @@ from fuseplane.config import EngineSettings
 from fuseplane.errors import CheckpointError
 from fuseplane.explain.report import explain
 from fuseplane.loading.files import open_model
+from support.gguf_families import extract
+from support.gguf_files import Gguf
 from support.mock_hub import NAME, MockHub
 from support.models import copy_model, llama_config, save_model
 from support.requests import complete, greedy
@@ -183,3 +185,25 @@ def test_explain_downloads_no_weights(hub, tiny_llama, tmp_path):
     explain(EngineSettings(model=NAME, download_dir=tmp_path / "cache"))
     assert ("GET", "config.json") in hub.requests
     assert ("GET", "model.safetensors") not in hub.requests
+
+
+def test_a_gguf_file_by_its_type(hub, make_llm, tmp_path):
+    file, folder = Gguf(extract(tmp_path / "converted") / "mistral.gguf"), tmp_path / "published"
+    file.save(folder / "tiny-F32.gguf")
+    first = file.quantized(lambda _: "Q8_0").save(folder / "tiny-Q8_0.gguf", split_max_tensors=11)
+    hub.publish(folder)
+    start = functools.partial(make_llm, download_dir=tmp_path / "cache", num_gpu_blocks_override=32)
+    expected = answer(start(f"{NAME}:q8_0"))
+    assert expected == answer(start(first))
+    assert {name for method, name in hub.requests if method == "GET" and name} == {
+        path.name for path in folder.glob("*Q8_0*")
+    }
+    hub.requests.clear()
+    assert answer(start(f"{NAME}:Q8_0")) == expected
+    assert hub.requests == [("HEAD", first.name)]
+    with pytest.raises(CheckpointError, match=r"no file of type Q4_K_M; choose from .*tiny-F32\.gguf"):
+        start(f"{NAME}:Q4_K_M")
+    with pytest.raises(CheckpointError, match="neither a folder nor a model on the hub"):
+        start("someone/else:Q8_0")
+    hub.is_reachable = False
+    assert answer(start(f"{NAME}:Q8_0")) == expected

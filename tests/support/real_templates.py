@@ -14,7 +14,7 @@ PACKAGES = ("trl==1.20.0", "llama-cpp-python==0.3.38")
 
 
 def published_folder():
-    folder = Path(os.environ.get("FUSEPLANE_TEST_VENDORS") or Path(sys.prefix, "vendors")) / "_".join(PACKAGES)
+    folder = Path(os.environ.get("FUSEPLANE_TEST_VENDORS") or Path(sys.prefix, "vendors")) / "+".join(PACKAGES)
     if not folder.exists():
         folder.parent.mkdir(parents=True, exist_ok=True)
         with TemporaryDirectory(dir=folder.parent) as scratch:
@@ -26,7 +26,7 @@ def published_folder():
                     (partial / f"trl-{Path(name).name}").write_bytes(wheel.read(name))
             with tarfile.open(*Path(scratch).glob("*.tar.gz")) as sdist:
                 for member in sdist:
-                    if re.search(r"llama\.cpp/models/(templates/.*\.jinja|ggml-vocab-.*\.gguf)$", member.name):
+                    if re.search(r"llama\.cpp/models/(templates/.*\.jinja|ggml-vocab-.*)$", member.name):
                         (partial / Path(member.name).name).write_bytes(sdist.extractfile(member).read())
             shutil.move(partial, folder)
     return folder

@@ -1,5 +1,6 @@
 """A GGUF file's tokenizer, chat templates and end tokens."""
 
+import re
 from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
@@ -17,6 +18,7 @@ _NAMED = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_t
 _ENDS = {"<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|eot|>", "<|end|>", "<EOT>"}
 _ENDS |= {"<|return|>", "<|call|>", "<|calls|>", "<|flush|>", "<|observation|>", "[EOS]", "[EOT]", "[e~["}
 _ENDS |= {"<eos>", "<end_of_turn>", "<turn|>", "<|tool_response>", "<end_of_utterance>"}
+_CONTROL = re.compile(r"<\|\w+\|>|<(start|end)_of_turn>")
 _REMEDY = "name the original model with the tokenizer setting"
 
 
@@ -122,7 +124,10 @@ class Vocabulary:
     @cached_property
     def _added(self) -> dict[int, bool]:
         """The tokens that are found in a text before it is divided, and whether each is special."""
-        return {token_id: _ADDED[kind] for token_id, kind in enumerate(self._get("token_type", ())) if kind in _ADDED}
+        # Some converters mark control tokens as ordinary ones, which no text would then give.
+        marked = {token_id: True for token_id, token in enumerate(self._tokens) if _CONTROL.fullmatch(token)}
+        kinds = enumerate(self._get("token_type", ()))
+        return marked | {token_id: _ADDED[kind] for token_id, kind in kinds if kind in _ADDED}
 
     def _get(self, key: str, default: Any = None) -> Any:
         return self._metadata.get(f"tokenizer.ggml.{key}", default)
