@@ -29,6 +29,7 @@ def shrink_kernel(x, slots, a, ranks, low, num_rows, FORM: tl.constexpr):
 @triton.jit(do_not_specialize=["num_rows", "first_id"])
 def expand_kernel(y, low, slots, a, b, ranks, edges, out, num_rows, first_id, FORM: tl.constexpr):
     """For an embedding, `low` has the token ids."""
+    SPLITS: tl.constexpr = FORM.num_splits
     rows, part = tl.program_id(0).to(tl.int64) * FORM.rows + tl.arange(0, FORM.rows), tl.program_id(2)
     start, end = tl.load(edges + part) + tl.program_id(1) * FORM.columns, tl.load(edges + part + 1)
     if start >= end:
@@ -48,9 +49,9 @@ def expand_kernel(y, low, slots, a, b, ranks, edges, out, num_rows, first_id, FO
                 places = a + (index * FORM.max_rank + ks[None, :]) * FORM.depth + ids
                 values = tl.load(places, is_used & (ids >= 0) & (ids < FORM.depth), 0.0)
             else:
-                places = low + (rows[:, None] * FORM.num_parts + part) * FORM.num_splits * FORM.max_rank + ks[None, :]
+                places = low + (rows[:, None] * FORM.num_parts + part) * SPLITS * FORM.max_rank + ks[None, :]
                 total = tl.load(places, is_used, 0.0)
-                for split in tl.static_range(1, FORM.num_splits):
+                for split in tl.static_range(1, SPLITS):
                     total += tl.load(places + split * FORM.max_rank, is_used, 0.0)
                 values = total.to(b.dtype.element_ty)
             weights = b + (slot.to(tl.int64) * FORM.max_rank + ks[:, None]) * FORM.width + columns
