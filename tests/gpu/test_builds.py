@@ -18,7 +18,7 @@ from support.evidence import COMPILED
 
 HIDDEN, INNER, HEADS = 8192, 28672, 64  # Llama 3 70B's, with 8 KV heads of 128; test_launches.py has 8B's
 DECODE, PREFILL = 1, 2048
-MATRIX_KERNELS = {"head_matmul_kernel", "linear_kernel", "grouped_kernel"}
+MATRIX_KERNELS = {"head_matmul_kernel", "linear_kernel", "grouped_kernel", "lora_shrink_kernel", "lora_expand_kernel"}
 NEWEST = {"sm90": "wgmma.mma_async", "sm100": "tcgen05.mma"}
 FP8 = ("fp8_static", "fp8_token", "fp8_group")
 WEIGHTS = {

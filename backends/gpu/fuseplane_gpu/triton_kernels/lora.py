@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fuseplane.backend import Runtime, Site
-from fuseplane_gpu.triton_kernels.device.lora import expand_kernel, shrink_kernel
+from fuseplane_gpu.triton_kernels.device.lora import lora_expand_kernel, lora_shrink_kernel
 from fuseplane_gpu.triton_kernels.operands import ceil_div, rows_of
 
 _MOST_SPLITS = 8  # of the inputs. Decoding has too few rows to fill a GPU without them
@@ -43,9 +43,9 @@ def load_lora(site: Site, runtime: Runtime) -> Callable[..., Tensor]:
         if not is_lookup:
             low = y.new_empty(count, num_parts, form.num_splits, max_rank, dtype=torch.float32)
             grid = (tiles, num_slots, num_parts * form.num_splits)
-            shrink_kernel[grid](rows_of(x), slots, a, ranks, low, count, form)
+            lora_shrink_kernel[grid](rows_of(x), slots, a, ranks, low, count, form)
         grid = (tiles, ceil_div(max(widths), form.columns), num_parts)
-        expand_kernel[grid](rows_of(y), low, slots, a, b, ranks, edges, out, count, first_id or 0, form)
+        lora_expand_kernel[grid](rows_of(y), low, slots, a, b, ranks, edges, out, count, first_id or 0, form)
         return out
 
     return lora

@@ -5,7 +5,7 @@ import triton.language as tl
 
 
 @triton.jit(do_not_specialize=["num_rows"])
-def shrink_kernel(x, slots, a, ranks, low, num_rows, FORM: tl.constexpr):
+def lora_shrink_kernel(x, slots, a, ranks, low, num_rows, FORM: tl.constexpr):
     """One split of the inputs, for one slot and projection. `low` is [rows, projections, splits, max rank]."""
     rows = tl.program_id(0).to(tl.int64) * FORM.rows + tl.arange(0, FORM.rows)
     slot, part, split = tl.program_id(1), tl.program_id(2) // FORM.num_splits, tl.program_id(2) % FORM.num_splits
@@ -27,7 +27,7 @@ def shrink_kernel(x, slots, a, ranks, low, num_rows, FORM: tl.constexpr):
 
 
 @triton.jit(do_not_specialize=["num_rows", "first_id"])
-def expand_kernel(y, low, slots, a, b, ranks, edges, out, num_rows, first_id, FORM: tl.constexpr):
+def lora_expand_kernel(y, low, slots, a, b, ranks, edges, out, num_rows, first_id, FORM: tl.constexpr):
     """For an embedding, `low` has the token ids."""
     SPLITS: tl.constexpr = FORM.num_splits
     rows, part = tl.program_id(0).to(tl.int64) * FORM.rows + tl.arange(0, FORM.rows), tl.program_id(2)
