@@ -12,7 +12,7 @@ from fuseplane.config.pooler import PoolingParams
 from fuseplane.config.vllm import check_call
 from fuseplane.engine.stats import EngineStats
 from fuseplane.engine_args import EngineArgs
-from fuseplane.errors import EngineDeadError
+from fuseplane.errors import EngineDeadError, RequestError
 from fuseplane.frontend.engine_thread import EngineThread, OutputCollector
 from fuseplane.frontend.forking import require_owner
 from fuseplane.frontend.output_check import checked
@@ -45,6 +45,7 @@ class AsyncLLM:
         *,
         lora_request: LoRARequest | None = None,
         priority: int = 0,
+        data_parallel_rank: int | None = None,
         **vllm_arguments: Any,
     ) -> AsyncGenerator[RequestOutput, None]:
         """Outputs as `sampling_params.output_kind` asks; a slow reader gets fewer, and misses nothing.
@@ -53,11 +54,15 @@ class AsyncLLM:
         """
         require_owner(self._pid)  # a forked child's executor may have no threads
         check_call(vllm_arguments)
+        count = self._thread.engine.settings.data_parallel_size
+        if data_parallel_rank is not None and data_parallel_rank not in range(count):
+            raise RequestError(f"data_parallel_rank names none of the {count} replicas; count from 0, or leave it out")
         params = SamplingParams() if sampling_params is None else sampling_params
         inputs = self._thread.engine.inputs
         request = await asyncio.to_thread(
             lambda: inputs.make_request(prompt, params, priority=priority, lora=inputs.lora_for(lora_request))
         )
+        request.new.replica = data_parallel_rank and int(data_parallel_rank)
         if request_id is not None:
             request.request_id = request_id
         async with aclosing(run_requests(self._thread, [request], request.params.output_kind)) as outputs:

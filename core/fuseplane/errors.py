@@ -36,6 +36,10 @@ class ChildProcessFailedError(RequestError):
     """The process that checks constraints was killed from outside, or did not start. The request is not at fault."""
 
 
+class ReplicaDeadError(RequestError):
+    """The data-parallel replica that ran this request has died. The request may be sent again."""
+
+
 class PlatformError(FuseplaneError, RuntimeError):
     """No usable platform was found, or a backend is broken."""
 

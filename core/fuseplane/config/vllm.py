@@ -31,9 +31,18 @@ class Absent(NamedTuple):
 def refusals(given: Mapping[str, Any], absent: Mapping[str, Absent]) -> Iterator[tuple[str, str]]:
     """Each name that is refused, and the sentence that says so. Only numbers are quoted, for text may be a secret."""
     for name, value in given.items():
-        if name in absent and not absent[name].accepts(value) and (name, value) != ("best_of", given.get("n")):
+        if name in absent and not absent[name].accepts(value) and not _is_implied(name, value, given):
             shown = f"={value!r:.60}" if type(value) in (int, float) else ""
             yield name, f"{name}{shown} is not supported by Fuseplane; {absent[name].remedy}"
+
+
+def _is_implied(name: str, value: Any, given: Mapping[str, Any]) -> bool:
+    """Whether the other values ask for the same. Ray places replicas where there is room."""
+    if name == "data_parallel_size_local":
+        return given.get("distributed_executor_backend") == "ray" or str(value) == str(
+            given.get("data_parallel_size", 1)
+        )
+    return (name, value) == ("best_of", given.get("n"))
 
 
 def refusal(given: Mapping[str, Any], absent: Mapping[str, Absent]) -> str:
@@ -55,6 +64,7 @@ def _flags(names: str, remedy: str | None = None, *harmless: Any) -> dict[str, A
 
 
 _LEAVE_OUT = "leave it out"
+_USE_RAY = "to span several hosts, use distributed_executor_backend=ray"
 _TEXT_ONLY = "send only text"
 _NO_PROCESSORS = "logit_bias, bad_words, allowed_token_ids or structured_outputs"
 
@@ -63,7 +73,7 @@ ENGINE_AND_SERVER = {
     **_flags("""
         all2all-backend= allowed-local-media-path= allowed-media-domains= api-server-count= attention-config=
         collect-detailed-traces= cudagraph-capture-sizes= cudagraph-metrics cuda-graph-sizes= data-parallel-address=
-        data-parallel-backend= data-parallel-rpc-port= disable-async-output-proc disable-cascade-attn
+        data-parallel-rpc-port= disable-async-output-proc disable-cascade-attn
         disable-chunked-mm-input disable-custom-all-reduce disable-fastapi-docs disable-frontend-multiprocessing
         disable-hybrid-kv-cache-manager disable-log-requests disable-mm-preprocessor-cache disable-sliding-window
         enable-dbo enable-eplb enable-log-outputs enable-log-requests
@@ -88,13 +98,12 @@ ENGINE_AND_SERVER = {
         "there is no context parallelism, so use tensor_parallel_size",
         *(1, "1"),
     ),
+    **_flags("nnodes=", _USE_RAY, 1, "1"),
+    **_flags("data-parallel-backend=", "choose mp or ray", "mp"),
+    **_flags("data-parallel-size-local= data-parallel-start-rank= node-rank= headless", _USE_RAY),
     **_flags(
-        "nnodes= data-parallel-size-local=", "to span several hosts, use distributed_executor_backend=ray", 1, "1"
-    ),
-    **_flags(
-        """data-parallel-rank= data-parallel-start-rank= data-parallel-hybrid-lb data-parallel-external-lb node-rank=
-        headless""",
-        "to span several hosts, use distributed_executor_backend=ray",
+        "data-parallel-rank= data-parallel-hybrid-lb data-parallel-external-lb",
+        "one server routes among all of its replicas, so start whole servers behind a load balancer of your own",
     ),
     **_flags("cpu-offload-gb=", "weights stay on the device; use quantization or tensor_parallel_size to make room"),
     **_flags("default-mm-loras= enable-tower-connector-lora", "only adapters of a text model are served"),
@@ -273,10 +282,12 @@ class VllmSettings(Settings):
     _ignored: list[str] = PrivateAttr([])
 
     def __init__(self, **values: Any) -> None:
+        if "data_parallel_backend" in self.absent and values.get("data_parallel_backend") == "ray":
+            values["distributed_executor_backend"] = values.pop("data_parallel_backend")
         absent = {name: values.pop(name) for name in list(values) if name in self.absent}
         absent |= {name: values.pop(name) for name, ones in self.absent_values.items() if str(values.get(name)) in ones}
         renamed = {self.renamed[name]: values.pop(name) for name in list(values) if name in self.renamed}
-        causes = [sentence for _, sentence in refusals(absent, self.absent)]
+        causes = [sentence for _, sentence in refusals(renamed | values | absent, self.absent)]
         try:
             super().__init__(**renamed | values)
         except SettingsError as error:

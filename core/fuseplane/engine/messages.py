@@ -72,6 +72,7 @@ class NewRequest:
     token_type_ids: list[int] | None = None  # for an encoder's pair of texts; otherwise all are 0
     keeps_blocks: bool = False  # after it finishes, until it is aborted, so that other requests can fork from it
     parent: int | None = None  # a finished request that keeps its blocks, and which this prompt continues
+    replica: int | None = None  # with data parallelism: the one that it asks for, and then the one that it was sent to
 
 
 class Prefill(NamedTuple):

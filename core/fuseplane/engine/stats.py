@@ -33,6 +33,14 @@ class EngineStats:
     num_state_slots: int = 0  # of recurrent state
     num_held_state_slots: int = 0
 
+    def __add__(self, other: "EngineStats") -> "EngineStats":
+        return EngineStats(**{name: value + getattr(other, name) for name, value in vars(self).items()})
+
+    def totals(self) -> "EngineStats":
+        """What remains of an engine that has died."""
+        state = "num_running", "num_waiting", "num_blocks", "num_held_blocks", "num_state_slots", "num_held_state_slots"
+        return replace(self, **dict.fromkeys(state, 0))
+
     @property
     def mean_time_to_first_token(self) -> float:
         return self.first_token_seconds / max(self.first_tokens, 1)
@@ -48,7 +56,8 @@ class EngineStats:
     @property
     def cache_usage(self) -> float:
         """Of the blocks or of the state slots, whichever are fuller."""
-        return max(self.num_held_blocks / self.num_blocks, self.num_held_state_slots / max(self.num_state_slots, 1))
+        blocks = self.num_held_blocks / max(self.num_blocks, 1)
+        return max(blocks, self.num_held_state_slots / max(self.num_state_slots, 1))
 
     @property
     def prefix_hit_rate(self) -> float:

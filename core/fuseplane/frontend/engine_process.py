@@ -2,7 +2,8 @@
 
 import logging
 import os
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from queue import SimpleQueue
 from threading import Thread
@@ -26,9 +27,17 @@ class EngineProcess:
 
     info: EngineInfo
 
-    def __init__(self) -> None:
-        """The process imports PyTorch while this one does, and then waits for `start`."""
-        self.child = start_service("fuseplane.frontend.engine_server")
+    def __init__(
+        self, receive: "Callable[[EngineProcess, Any], None] | None" = None, pipes: Sequence[int] = ()
+    ) -> None:
+        """The process imports PyTorch while this one does, and then waits for `start`.
+
+        A replica gives its replies and its failure to `receive`, not to `step`. `pipes` are for its `Lockstep`.
+        """
+        self.child = start_service("fuseplane.frontend.engine_server", pipes)
+        self.silence = 0.0  # in seconds. A replica's supervisor raises it, and each message clears it
+        self._pipes, self._deliver = pipes, receive or (lambda _, reply: self._replies.put(reply))
+        self._closing_deadline: float | None = None
         self._owner = os.getpid()
         self._commands: SimpleQueue[tuple[Any, ...] | str | None] = SimpleQueue()
         self._replies: SimpleQueue[Any] = SimpleQueue()
@@ -40,8 +49,15 @@ class EngineProcess:
             thread.start()
 
     def start(self, given: EngineSettings, platform: str) -> None:
-        self._commands.put((given, platform, logger.getEffectiveLevel()))
+        self.begin(given, platform)
         self.info = self._next_reply()
+
+    def begin(self, given: EngineSettings, platform: str, replica: int = 0) -> None:
+        self._commands.put((given, platform, logger.getEffectiveLevel(), replica, self._pipes))
+
+    def answer(self, values: list[Any]) -> None:
+        """For a replica that has come to a meeting."""
+        self._commands.put(tuple(values))
 
     def add(self, request: NewRequest) -> None:
         fields: dict[str, Any] = dict(vars(request))
@@ -80,11 +96,17 @@ class EngineProcess:
     def stats(self) -> EngineStats:
         return self._stats
 
+    def begin_closing(self) -> None:
+        """One that has not started is given no time."""
+        if self._closing_deadline is None and self._stats.num_blocks:
+            self._closing_deadline = time.monotonic() + _CLOSING_SECONDS
+            self._commands.put("close")
+
     def close(self) -> None:
         if os.getpid() == self._owner and not self.child.connection.closed:
-            if hasattr(self, "info"):
-                self._commands.put("close")
-                self.child.ending(_CLOSING_SECONDS)
+            self.begin_closing()
+            if self._closing_deadline:
+                self.child.ending(self._closing_deadline - time.monotonic())
             self._commands.put(None)
             self.child.kill()
             self.child.wait()
@@ -106,7 +128,7 @@ class EngineProcess:
             log_fault("a message to or from the engine's process failed", error)
             self._failure = EngineDeadError.of("a message to or from its process", error)
         if self._failure:
-            self.wake()
+            self._deliver(self, self._failure)
 
     def _send(self) -> None:
         with suppress(OSError):
@@ -119,10 +141,11 @@ class EngineProcess:
                 message = self.child.connection.recv()
             except (EOFError, OSError):
                 message = EngineDeadError(f"the engine is dead, because its process {self.child.ending(timeout=1)}")
+            self.silence = 0.0
             if isinstance(message, logging.LogRecord):
                 logger.handle(message)
             elif isinstance(message, BaseException):
                 self._failure = message
-            else:
+            elif message:  # or else it is a heartbeat
                 reply, self._stats = message
-                self._replies.put(reply)
+                self._deliver(self, reply)

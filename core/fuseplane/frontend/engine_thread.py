@@ -9,6 +9,7 @@ from functools import partial
 from queue import Empty, SimpleQueue
 from typing import Any
 
+from fuseplane.engine.stats import EngineStats
 from fuseplane.errors import EngineDeadError
 from fuseplane.frontend.llm_engine import LLMEngine
 from fuseplane.frontend.request import Progress, Request
@@ -69,6 +70,15 @@ class EngineThread:
     def num_unfinished(self) -> int:
         return len(self._collectors)
 
+    @property
+    def stats(self) -> EngineStats:
+        return sum(self.replica_stats, EngineStats())
+
+    @property
+    def replica_stats(self) -> list[EngineStats]:
+        """As they were after each one's last step."""
+        return self.engine.replicas.supervisor.stats() if self.engine.replicas else [self._stats]
+
     def check_health(self) -> None:
         if self.failure:
             raise EngineDeadError(self.failure)
@@ -113,7 +123,7 @@ class EngineThread:
     def _run(self, settings: dict[str, Any], started: Future[None]) -> None:
         try:
             self.engine = LLMEngine(settings, is_async=True)
-            self.stats = self.engine.core.stats()
+            self._note_stats()
         except BaseException as error:
             started.set_exception(error)
             return
@@ -137,7 +147,7 @@ class EngineThread:
                 self._commands.get(timeout=_IDLE_CHECK_SECONDS)()
             except Empty:
                 engine.check_health()
-                self.stats = engine.core.stats()
+                self._note_stats()
         self._run_commands()
         if engine.has_work:
             self._hand_over([self._collectors[request] for request in engine.step()])
@@ -157,9 +167,13 @@ class EngineThread:
             self.engine.abort(collector.request)
         self._hand_over(unfinished)
 
+    def _note_stats(self) -> None:
+        if not self.engine.replicas:  # any thread may read theirs
+            self._stats = self.engine.core.stats()
+
     def _hand_over(self, changed: list[OutputCollector]) -> None:
         now = time.monotonic()
-        self.stats = self.engine.core.stats()
+        self._note_stats()
         for collector in changed:
             if self.observer:
                 self.observer(collector, now)

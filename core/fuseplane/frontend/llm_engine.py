@@ -20,10 +20,12 @@ from fuseplane.plugins import Plugins
 if TYPE_CHECKING:
     from fuseplane.engine.engine import Engine
     from fuseplane.frontend.engine_process import EngineProcess
+    from fuseplane.frontend.replicas import Replicas
 
 
 class LLMEngine:
-    core: "Engine | EngineProcess"
+    core: "Engine | EngineProcess | Replicas"
+    replicas: "Replicas | None" = None  # the core, with data parallelism
 
     @paused_collector()
     def __init__(self, settings: dict[str, Any], is_async: bool = False) -> None:
@@ -42,11 +44,16 @@ class LLMEngine:
         for warning in device.warnings:
             logger.warning(warning)
         with ExitStack() as on_failure:
-            process = None
-            if given.engine_process or (given.engine_process is None and is_async and not device.uses_host_memory):
+            process: EngineProcess | Replicas | None = None
+            if given.data_parallel_size > 1:
+                from fuseplane.frontend import replicas
+
+                process = self.replicas = replicas.Replicas(given)
+            elif given.engine_process or (given.engine_process is None and is_async and not device.uses_host_memory):
                 from fuseplane.frontend import engine_process
 
                 process = engine_process.EngineProcess()
+            if process:
                 on_failure.callback(weakref.finalize(self, process.close))
             from fuseplane.loading.description import describe_model  # the first to import PyTorch
 

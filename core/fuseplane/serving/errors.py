@@ -12,6 +12,7 @@ _KINDS: dict[type[Exception], tuple[int, str]] = {
     errors.ChildProcessFailedError: (503, "grammar_process_failed"),
     errors.InvalidOutputError: (500, "invalid_output"),
     errors.NonFiniteLogitsError: (500, "non_finite_logits"),
+    errors.ReplicaDeadError: (503, "replica_died"),
 }
 _ANTHROPIC_KINDS = {
     401: "authentication_error",

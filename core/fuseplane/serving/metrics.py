@@ -18,13 +18,14 @@ class Metrics(Collector):
 
     def __init__(self, thread: EngineThread, model_name: str) -> None:
         self._thread = thread
-        self._baseline = thread.stats
-        self._labels = (model_name, "0")
+        self._baselines = thread.replica_stats
+        self._labels = [(model_name, str(replica)) for replica in range(len(self._baselines))]
         self._registry = CollectorRegistry()
         finished = Counter(
             "vllm:request_success", "Choices finished.", [*_LABELS, "finished_reason"], registry=self._registry
         )
-        self._finished = {why: finished.labels(*self._labels, why) for why in ("stop", "length", "abort", "error")}
+        reasons = "stop", "length", "abort", "error"
+        self._finished = [{why: finished.labels(*labels, why) for why in reasons} for labels in self._labels]
         self._first_token = self._histogram("time_to_first_token_seconds", "From arrival to the first token.")
         self._token_gaps = [
             self._histogram(name, "From one token to the next.")
@@ -43,9 +44,9 @@ class Metrics(Collector):
         self._max_tokens = self._histogram("request_params_max_tokens", "A request's max_tokens.", _COUNTS)
         names = ("block_size", "enable_prefix_caching", "gpu_memory_utilization")
         cache = {name: str(getattr(thread.engine.settings, name)) for name in names}
-        Info("vllm:cache_config", "The cache's settings.", registry=self._registry).info(
-            cache | {"num_gpu_blocks": str(thread.stats.num_blocks), "engine": "0"}
-        )
+        info = Info("vllm:cache_config", "The cache's settings.", ["engine"], registry=self._registry)
+        for replica, stats in enumerate(self._baselines):
+            info.labels(replica).info(cache | {"num_gpu_blocks": str(stats.num_blocks)})
         ProcessCollector(registry=self._registry)
         self._registry.register(self)
         thread.observer = self._observe
@@ -54,62 +55,65 @@ class Metrics(Collector):
         return generate_latest(self._registry)
 
     def collect(self) -> Iterator[Metric]:
-        now, then = self._thread.stats, self._baseline
+        replicas = list(zip(self._labels, self._thread.replica_stats, self._baselines, strict=True))
         gauges = [
-            ("num_requests_running", "Sequences in the batch.", now.num_running),
-            ("num_requests_waiting", "Sequences in the queue.", now.num_waiting),
-            ("kv_cache_usage_perc", "Share of the cache that requests hold, from 0 to 1.", now.cache_usage),
-            ("gpu_cache_usage_perc", "The older name of kv_cache_usage_perc.", now.cache_usage),
+            ("num_requests_running", "Sequences in the batch.", "num_running"),
+            ("num_requests_waiting", "Sequences in the queue.", "num_waiting"),
+            ("kv_cache_usage_perc", "Share of the cache that requests hold, from 0 to 1.", "cache_usage"),
+            ("gpu_cache_usage_perc", "The older name of kv_cache_usage_perc.", "cache_usage"),
         ]
-        totals = [
+        counters = [
             ("prompt_tokens", "Prompt tokens of requests that were computed.", "prompt_tokens"),
             ("generation_tokens", "Tokens generated.", "generated_tokens"),
             ("prefix_cache_queries", "Prompt tokens looked up.", "prefix_queried_tokens"),
             ("prefix_cache_hits", "Prompt tokens found in the cache.", "prefix_hit_tokens"),
             ("num_preemptions", "Sequences preempted.", "preemptions"),
         ]
-        counters = [(name, about, getattr(now, total) - getattr(then, total)) for name, about, total in totals]
         for kind, rows in ((GaugeMetricFamily, gauges), (CounterMetricFamily, counters)):
-            for name, about, value in rows:
+            for name, about, field in rows:
                 family = kind(f"vllm:{name}", about, labels=_LABELS)
-                family.add_metric(self._labels, value)
+                for labels, now, then in replicas:
+                    family.add_metric(labels, getattr(now, field) - (getattr(then, field) if rows is counters else 0))
                 yield family
 
-    def _histogram(self, name: str, about: str, buckets: Sequence[float] = _SECONDS) -> Histogram:
-        return Histogram(f"vllm:{name}", about, _LABELS, registry=self._registry, buckets=buckets).labels(*self._labels)
+    def _histogram(self, name: str, about: str, buckets: Sequence[float] = _SECONDS) -> list[Histogram]:
+        """One for each replica."""
+        family = Histogram(f"vllm:{name}", about, _LABELS, registry=self._registry, buckets=buckets)
+        return [family.labels(*labels) for labels in self._labels]
 
     def _observe(self, collector: OutputCollector, now: float) -> None:
         request, before = collector.request, collector.progress.marks
+        replica = request.new.replica or 0
         lengths = [len(completion.token_ids) for completion in request.completions]
         if gained := sum(lengths) - sum(mark.num_tokens for mark in before):
             if collector.last_token_time is not None:
                 for histogram in self._token_gaps:
-                    histogram.observe(now - collector.last_token_time)
+                    histogram[replica].observe(now - collector.last_token_time)
             collector.last_token_time = now
         was_computed = gained or request.completions[0].finish_reason != "abort"
         if not before and was_computed:
-            self._first_token.observe(now - request.metrics.arrival_time)
+            self._first_token[replica].observe(now - request.metrics.arrival_time)
         if request.finished:
-            self._observe_end(collector, lengths, now)
+            self._observe_end(collector, replica, lengths, now)
 
-    def _observe_end(self, collector: OutputCollector, lengths: list[int], now: float) -> None:
+    def _observe_end(self, collector: OutputCollector, replica: int, lengths: list[int], now: float) -> None:
         request = collector.request
         reasons = [completion.finish_reason or "abort" for completion in request.completions]
         for reason in reasons:
-            self._finished[reason].inc()
+            self._finished[replica][reason].inc()
         if "abort" in reasons:  # its times say when the client left, and nothing about the server
             return
         arrival, first = request.metrics.arrival_time, request.metrics.first_token_time or now
         scheduled = request.scheduled_time or first
-        self._total_time.observe(now - arrival)
-        self._queue_time.observe(scheduled - arrival)
-        self._prefill_time.observe(first - scheduled)
-        self._decode_time.observe(now - first)
-        self._running_time.observe(now - scheduled)
+        self._total_time[replica].observe(now - arrival)
+        self._queue_time[replica].observe(scheduled - arrival)
+        self._prefill_time[replica].observe(first - scheduled)
+        self._decode_time[replica].observe(now - first)
+        self._running_time[replica].observe(now - scheduled)
         if max(lengths) > 1:
-            self._token_time.observe((now - first) / (max(lengths) - 1))
-        self._prompt_length.observe(len(request.prompt_token_ids))
-        self._output_length.observe(sum(lengths))
-        self._longest.observe(max(lengths))
-        self._n.observe(request.params.n)
-        self._max_tokens.observe(request.new.max_tokens)
+            self._token_time[replica].observe((now - first) / (max(lengths) - 1))
+        self._prompt_length[replica].observe(len(request.prompt_token_ids))
+        self._output_length[replica].observe(sum(lengths))
+        self._longest[replica].observe(max(lengths))
+        self._n[replica].observe(request.params.n)
+        self._max_tokens[replica].observe(request.new.max_tokens)

@@ -157,9 +157,13 @@ async def _warm_up(llm: "AsyncLLM") -> None:
         update={"temperature": 1.0, "top_k": 2, "top_p": 0.9, "presence_penalty": 0.1, "logprobs": 0}
     )
     lengths = sorted({max(1, min(max(size, 2), longest)) for size in engine.core.info.step_sizes})
-    for length, params in [*((length, greedy) for length in lengths), (1, sampled)]:
-        async for _ in llm.generate({"prompt_token_ids": [0] * length}, params):
+
+    async def run(length: int, params: SamplingParams, replica: int) -> None:
+        async for _ in llm.generate({"prompt_token_ids": [0] * length}, params, data_parallel_rank=replica):
             pass
+
+    for length, params in [*((length, greedy) for length in lengths), (1, sampled)]:
+        await asyncio.gather(*(run(length, params, replica) for replica in range(engine.settings.data_parallel_size)))
         await llm.reset_prefix_cache()  # clients find it empty
     with suppress(RequestError):  # there may be no template
         engine.inputs.chat_prompt([{"role": "user", "content": "Hello"}])

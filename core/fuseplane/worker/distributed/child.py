@@ -7,7 +7,7 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -19,7 +19,12 @@ _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
 
 class Child:
     def __init__(
-        self, module: str, *args: str, defaults: Mapping[str, str] | None = None, log: IO[bytes] | None = None
+        self,
+        module: str,
+        *args: str,
+        defaults: Mapping[str, str] | None = None,
+        log: IO[bytes] | None = None,
+        descriptors: Sequence[int] = (),
     ) -> None:
         """The module's first argument is its connection's descriptor. `defaults` fill in its environment."""
         # A new interpreter, unlike multiprocessing's, never imports the user's script. The path gives it our plugins.
@@ -31,7 +36,7 @@ class Child:
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
-                pass_fds=[theirs.fileno()],
+                pass_fds=[theirs.fileno(), *descriptors],
                 env={**(defaults or {}), **os.environ, "PYTHONPATH": path},
                 start_new_session=True,  # so that the terminal's Ctrl-C does not reach it
             )
@@ -53,12 +58,12 @@ class Child:
         self._process.wait()
 
 
-def start_service(module: str) -> Child:
+def start_service(module: str, descriptors: Sequence[int] = ()) -> Child:
     """A child whose module calls `join_parent`. It inherits a signal mask, which shields it until then."""
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, ())
     try:
         signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)
-        return Child(module, str(os.getpid()))
+        return Child(module, str(os.getpid()), descriptors=descriptors)
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 

@@ -17,9 +17,15 @@ from fuseplane.worker.distributed.worker import host_identity, serve
 _PLACEMENT_SECONDS = 60
 
 
-def _without_delay(connection: Any) -> Connection:
+def _configured(connection: Any, timeout: float) -> Connection:
+    """It sends without delay. On Linux it also fails, even while idle, once its peer's host stops answering."""
     with socket.socket(fileno=os.dup(connection.fileno())) as duplicate:
         duplicate.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        if sys.platform == "linux":
+            duplicate.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+            duplicate.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 1)
+            duplicate.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, 1)
+            duplicate.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(min(1000 * timeout, (1 << 31) - 1)))
     return connection
 
 
@@ -27,6 +33,10 @@ class _Actor:
     def listen(self, engine_host: str, path: list[str], folder: str, key: bytes) -> tuple[Any, str, int]:
         """Returns where it listens, its node's address, and its process id."""
         address = import_module("ray").util.get_node_ip_address()
+        # Left to itself, Gloo takes the address of the host's name, which is often a loopback one.
+        for name, entries in import_module("psutil").net_if_addrs().items():  # Ray brings it
+            if any(entry.address == address for entry in entries):
+                os.environ.setdefault("GLOO_SOCKET_IFNAME", name)
         sys.path += [entry for entry in path if entry not in sys.path]
         os.environ.pop("OMP_NUM_THREADS", None)  # Ray's is 1, and the backend divides a host's cores itself
         with suppress(OSError):
@@ -34,15 +44,17 @@ class _Actor:
         self._listener = Listener((LOOPBACK if host_identity() == engine_host else address, 0), authkey=key)
         return self._listener.address, address, os.getpid()
 
-    def serve(self) -> None:
+    def serve(self, timeout: float) -> None:
         with self._listener:
             connection = self._listener.accept()
-        serve(_without_delay(connection))
+        serve(_configured(connection, timeout))
 
 
 class RayLaunch(Launch):
-    def __init__(self) -> None:
+    def __init__(self, timeout: float) -> None:
+        """`timeout` is the seconds for which a host may be out of reach."""
         super().__init__()
+        self._timeout = timeout
         try:
             self._ray = import_module("ray")
         except ImportError:
@@ -83,13 +95,16 @@ class RayLaunch(Launch):
         for rank, one in enumerate(self._actors):
             try:
                 address, node_address, pid = ray.get(listening[rank])
-                one.serve.remote()
-                self.connections.append(_without_delay(Client(address, authkey=key)))
+                one.serve.remote(self._timeout)
+                self.connections.append(_configured(Client(address, authkey=key), self._timeout))
             except (ray.exceptions.RayError, OSError) as error:
                 raise EngineDeadError(f"rank {rank} did not start on Ray:\n{error}") from None
             self.pids.append(pid)
             if rank == 0:
                 self.outside_address = node_address
+
+    def ending(self, rank: int) -> str:
+        return "has exited, or its host is out of reach"
 
     def stop(self) -> None:
         ray = self._ray

@@ -29,7 +29,7 @@ class ParallelRunner:
         self._ranks = range(settings.pipeline_parallel_size * settings.tensor_parallel_size)
         self._last_stage = self._ranks[-settings.tensor_parallel_size :]  # it samples, and has any drafter
         communicator = plan.target.communicator()
-        launch = RayLaunch() if settings.distributed_executor_backend == "ray" else Launch()
+        launch = RayLaunch(self._timeout) if settings.distributed_executor_backend == "ray" else Launch()
         self.workers = Workers(launch, settings.tensor_parallel_size)
         try:
             launch.start(len(self._ranks), communicator.resource)
