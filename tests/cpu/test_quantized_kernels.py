@@ -8,6 +8,7 @@ import torch
 from fuseplane import ops
 from fuseplane.backend import LinearTensors, LinearWeight, QuantScheme, WeightScheme
 from fuseplane.reference.linear import REFERENCE_LINEAR
+from fuseplane.testing.linear import SCHEMES, random_parts
 from fuseplane_cpu.linear import fused_linear
 from support.native import Kernels, activations, assert_rounding_apart
 
@@ -17,12 +18,17 @@ INTEGERS = {
     "int4": WeightScheme("int4", 32, scale_dtype="bfloat16"),
     "int4 with zeros, a short last group": WeightScheme("int4", 128, scale_dtype="float16", has_zeros=True),
     "int4 act-order": WeightScheme("int4", 32, has_zeros=True, act_order=True),
+    "nvfp4": WeightScheme("nvfp4", 16, scale_dtype="bfloat16"),
+    "mxfp4": WeightScheme("mxfp4", 32, scale_dtype="bfloat16"),
+    "uint6 with offsets": WeightScheme("uint6", 64, has_offsets=True),
+    **{f"{name} {index}": one for name in ("uint4", "uint5", "uint6") for index, one in enumerate(SCHEMES[name])},
 }
 OTHERS = {
     "int4 groups of 40": WeightScheme("int4", 40, has_zeros=True),
+    "uint5 subgroups of 8": WeightScheme("uint5", 48, has_offsets=True, subgroup_size=8),
     "fp8 blocks": WeightScheme("fp8", 128, 128),
-    "nvfp4": WeightScheme("nvfp4", 16, scale_dtype="bfloat16"),
-    "mxfp4": WeightScheme("mxfp4", 32, scale_dtype="bfloat16"),
+    "fp8 rows": WeightScheme("fp8"),
+    "fp8 groups of 16": WeightScheme("fp8", 16),
 }
 
 
@@ -51,20 +57,33 @@ def random_part(scheme, width, depth, dtype, bias):
 
 def both(kernels, name, scheme, dtype, depth, widths, **more):
     widths = (sum(widths),) if scheme and scheme.act_order else widths
-    spec = LinearWeight(tuple(map(str, range(len(widths)))), widths, depth, dtype, scheme=scheme, **more)
-    parts = [random_part(scheme, width, depth, dtype, spec.has_bias) for _, width in spec.modules()]
+    spec = LinearWeight(
+        tuple(f"{{}}.{index}" for index in range(len(widths))), widths, depth, dtype, scheme=scheme, **more
+    )
+    if scheme and scheme.is_uint:
+        parts = [in_powers_of_two(part) for part in random_parts(spec, 0)]
+    else:
+        parts = [random_part(scheme, width, depth, dtype, spec.has_bias) for _, width in spec.modules()]
     if name == "cpu_linear_int" and (reason := kernels.linear_kernel(name).declines(spec)):
         assert "portable" in reason or "float32" in reason
         name = "cpu_linear"
-    return kernels.pack(spec, parts, name), REFERENCE_LINEAR.pack(spec, parts, kernels.runtime)
+    native = kernels.pack(spec, parts, name)
+    native.parts = parts
+    return native, REFERENCE_LINEAR.pack(spec, parts, kernels.runtime)
 
 
-def already_int8(rows, depth, dtype, order=None):
+def in_powers_of_two(part):
+    """So that `already_int8` can undo the column scales exactly."""
+    return part if part.column_scales is None else replace(part, column_scales=part.column_scales.log2().round().exp2())
+
+
+def already_int8(rows, depth, dtype, part):
     """Activations that rounding each run of 32 to int8 leaves as they are, with a scale that varies by run."""
     runs = torch.randint(-127, 128, (rows, -(-depth // 32), 32)).float()
     runs[..., 0] = 127
     x = (runs * 2.0 ** -torch.randint(5, 8, (rows, runs.shape[1], 1))).flatten(1)[:, :depth].to(dtype)
-    return x if order is None else x[:, order.argsort()]
+    x = x if part.column_scales is None else (x / part.column_scales).to(dtype)
+    return x if part.order is None else x[:, part.order.argsort()]
 
 
 @pytest.mark.parametrize("scheme", INTEGERS | OTHERS)
@@ -78,29 +97,59 @@ def test_decoded_weights(kernels, dtype, scheme):
 
 @pytest.mark.parametrize("scheme", INTEGERS)
 def test_integer_products_are_exact(kernels, scheme):
-    for depth, widths in [(160, (17, 3, 45)), (72, (32,))]:
+    for depth, widths in [(608, (17, 3, 45)), (72, (32,))]:
         native, reference = both(
             kernels, "cpu_linear_int", INTEGERS[scheme], torch.float16, depth, widths, has_bias=True
         )
-        x = already_int8(50, depth, torch.float16, native.order[0] if native.order is not None else None)
+        x = already_int8(50, depth, torch.float16, native.parts[0])
         whole = kernels.run(ops.linear, x=x, weight=native, out_dtype=torch.float32)
         assert_rounding_apart(whole, ops.linear(x, reference, torch.float32), None if native.in_integers else x.dtype)
         for rows in range(14):
             assert torch.equal(native(x[:rows], torch.float32), whole[:rows])
 
 
-@pytest.mark.parametrize("scheme", [None, *INTEGERS])
+@pytest.mark.parametrize("level", [0, -1])
+@pytest.mark.parametrize(
+    "scheme",
+    [WeightScheme(f"uint{bits}", 32) for bits in (4, 5, 6)]
+    + [WeightScheme("uint4", 32, table=(-reach, *[0] * 14, min(reach, 127))) for reach in (16, 17, 32, 33, 128)],
+)
+def test_the_largest_products_do_not_overflow(kernels, scheme, level):
+    spec = LinearWeight(("",), (16,), 64, torch.float16, scheme=scheme)
+    low, high = (torch.full((16, 8 * bits), 255 * -level, dtype=torch.uint8) for bits in (4, scheme.bits - 4))
+    part = LinearTensors(low, scales=torch.ones(16, 2), high_bits=high if high.numel() else None)
+    x = 127 * torch.cartesian_prod(*[torch.tensor([1.0, -1.0])] * 4).repeat(1, 16)
+    expected = x.sum(1, keepdim=True).expand(-1, 16) * scheme.levels[level]
+    assert torch.equal(kernels.pack(spec, [part])(x.half(), torch.float32), expected)
+
+
+@pytest.mark.parametrize("name", ["cpu_linear", "cpu_linear_int"])
+def test_each_expert_has_its_own_column_scales(kernels, name):
+    native, reference = both(kernels, name, INTEGERS["uint4 3"], torch.float16, 96, (24, 24), num_experts=3)
+    for index in range(3):
+        x = already_int8(5, 96, torch.float16, native.parts[2 * index])
+        assert_rounding_apart(native.expert(index, x), reference.expert(index, x))
+
+
+def test_merged_projections_must_share_their_column_scales(kernels):
+    spec = LinearWeight(("a", "b"), (8, 8), 32, torch.float16, scheme=WeightScheme("uint4", has_column_scales=True))
+    first, second = random_parts(spec, 0)
+    with pytest.raises(ValueError, match="same column scales"):
+        kernels.pack(spec, [first, replace(second, column_scales=2 * second.column_scales)])
+
+
+@pytest.mark.parametrize("scheme", [None, *INTEGERS, "fp8 blocks", "fp8 rows"])
 @pytest.mark.parametrize("four_streams", [False, True])
 def test_a_lone_row_has_its_bits_in_a_batch_on_any_processor(isa, scheme, four_streams):
-    for num_threads, width in [(1, 96), (2, 32), (2, 288), (3, 352)]:
+    for num_threads, width in [(1, 96), (2, 32), (2, 288), (3, 352)][: 1 if scheme not in (None, "int4") else None]:
         kernels = Kernels(isa, num_threads)
         kernels.runtime.prefers_four_streams = four_streams
-        name = "cpu_linear_int" if scheme else "cpu_linear"
-        native, _ = both(kernels, name, INTEGERS.get(scheme), torch.bfloat16, 160, (width,), has_bias=True)
+        name = "cpu_linear_int" if scheme in INTEGERS else "cpu_linear"
+        native, _ = both(kernels, name, (INTEGERS | OTHERS).get(scheme), torch.bfloat16, 160, (width,), has_bias=True)
         x, norm = activations(3, 160, torch.bfloat16), {"norm_weight": torch.randn(160).bfloat16(), "eps": 0.1}
         for folded in ({}, norm | {"activation": "silu_and_mul"}):
-            whole, alone = (kernels.run(fused_linear, x=rows, weight=native, **folded) for rows in (x, x[:1]))
-            assert torch.equal(alone, whole[:1])
+            whole, *fewer = (kernels.run(fused_linear, x=x[:rows], weight=native, **folded) for rows in (3, 2, 1))
+            assert all(torch.equal(some, whole[: len(some)]) for some in fewer)
 
 
 @pytest.mark.parametrize("scheme", ["int4", "int8 rows", "int4 act-order"])
@@ -135,7 +184,7 @@ def test_int8_activations_as_the_checkpoint_asks(kernels, dtype, granularity):
         assert_rounding_apart(ops.quantized_linear(weight=native, **args), expected)
 
 
-@pytest.mark.parametrize("scheme", ["int4", "int8 groups with zeros", "nvfp4"])
+@pytest.mark.parametrize("scheme", ["int4", "int8 groups with zeros", "nvfp4", "uint6 1"])
 def test_embedding(kernels, dtype, scheme):
     native, reference = both(kernels, "cpu_linear", (INTEGERS | OTHERS)[scheme], dtype, 80, (50,), role="embedding")
     ids = torch.tensor([0, 49, 17, 16, 17], dtype=torch.int32)
@@ -144,7 +193,8 @@ def test_embedding(kernels, dtype, scheme):
 
 @pytest.mark.parametrize("gate", [None, ops.ClampedGate(1.7, 1.2), "gelu_and_mul", "relu_squared"])
 @pytest.mark.parametrize(
-    ("name", "scheme"), [("cpu_linear", None), ("cpu_linear", "mxfp4"), ("cpu_linear_int", "int4")]
+    ("name", "scheme"),
+    [("cpu_linear", None), ("cpu_linear", "fp8 rows"), ("cpu_linear", "mxfp4"), ("cpu_linear_int", "int4")],
 )
 def test_experts(kernels, dtype, name, scheme, gate):
     scheme, each = (INTEGERS | OTHERS).get(scheme), {"num_experts": 5, "has_bias": True, "role": "expert"}

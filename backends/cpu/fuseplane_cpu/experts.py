@@ -42,7 +42,7 @@ def _experts(
     results = take("results", x.dtype, pairs, out.shape[1])
     num_blocks, blocks = take("num_blocks", torch.int32, 1), take("blocks", torch.int32, pairs, _BLOCK_WORDS)
     tokens, places = take("tokens", torch.int32, pairs), take("places", torch.int32, pairs)
-    sizes = (down.spec.num_experts, chosen.shape[1], out.shape[1], FORMATS[x.dtype])
+    sizes = (down.spec.first_expert, down.spec.num_experts, chosen.shape[1], out.shape[1], FORMATS[x.dtype])
     mixing = (num_rows, *map(matrix, (weights, chosen, results, out)), num_blocks, blocks, tokens, places, sizes)
     return [
         Instruction("sort_by_expert", mixing),

@@ -24,10 +24,10 @@ from fuseplane_cpu.instruction import NO_NORM, Instruction, matrix, norm
 from fuseplane_cpu.native import native_kernel, row_count, unless_one_format
 from fuseplane_cpu.probe import wants_fixed_point
 from fuseplane_cpu.runtime import CpuRuntime
-from fuseplane_cpu.weights import PANEL, RUN, pack
+from fuseplane_cpu.weights import PANEL, RUN, pack, reach
 
 NAME, INTEGER_NAME, FIXED_NAME = "cpu_linear", "cpu_linear_int", "cpu_linear_fixed"
-FIXED_POINT_ISAS = ("avx2", "avx512", "avx512_vnni")  # as HAS_FIXED_POINT in vector.h
+FIXED_POINT_ISAS = ("avx2", "avx_vnni", "avx512", "avx512_vnni")  # as HAS_FIXED_POINT in vector.h
 # What can follow a matmul in its kernel. `Activation` in linear.cpp has none, then these, then the clamped gate.
 ACTIVATIONS = {op.name: op for op in (ops.relu_squared, ops.silu_and_mul, ops.gelu_and_mul)}
 Activation = str | ops.ClampedGate | None
@@ -195,7 +195,8 @@ def _declines_site(site: Site) -> str | None:
 
 def _declines_weight(weight: LinearWeight, group_multiple: int = 8) -> str | None:
     if scheme := weight.scheme:
-        if scheme.num_groups(weight.in_features) > 1 and (scheme.group_size or 0) % group_multiple:
+        size = scheme.subgroup_size or scheme.group_size
+        if size and size < weight.in_features and size % group_multiple:
             return f"its groups must be a multiple of {group_multiple}"
         if scheme.act_order and (len(weight.names) > 1 or weight.role == "embedding"):
             return "it reorders the inputs of one projection only"
@@ -208,13 +209,16 @@ def _int8_activations(weight: LinearWeight) -> QuantScheme | None:
 
 
 def _declines_integers(device: Device, weight: LinearWeight) -> str | None:
-    if weight.scheme is None or weight.scheme.element not in ("int4", "int8"):
+    if (scheme := weight.scheme) is None or scheme.element == "fp8":
         return "the weights are not integers"
     if device.architecture == "portable":
         return "the portable kernels have no int8 matmul"
     if weight.dtype == torch.float32 and not _int8_activations(weight):
         return "float32 activations are not rounded to int8 unless the checkpoint asks for it"
-    return _declines_weight(weight, RUN)
+    # The tiles that scale each half of a run by itself.
+    has_halves = scheme.element in ("uint6", "nvfp4") or (scheme.table and reach(scheme) <= 32)
+    is_halved = has_halves and not scheme.has_offsets and (scheme.subgroup_size or scheme.group_size) == RUN // 2
+    return _declines_weight(weight, RUN // 2 if is_halved else RUN)
 
 
 def _declines_fixed_point(device: Device, weight: LinearWeight) -> str | None:
@@ -229,10 +233,16 @@ def _declines_fixed_point(device: Device, weight: LinearWeight) -> str | None:
 
 def linear_kernels(device: Device) -> list[LinearKernel]:
     integers = partial(Panels.packed, in_integers=True), partial(_declines_integers, device)
-    kernel = partial(LinearKernel, serves_embeddings=True, serves_experts=True, is_invariant=True, restore=Panels)
+    serves: dict[str, Any] = {
+        "serves_embeddings": True,
+        "serves_experts": True,
+        "serves_uint": True,
+        "skips_absent_experts": True,
+    }
+    kernel = partial(LinearKernel, **serves, is_invariant=True, restore=Panels)
     fixed = partial(Panels.packed, in_fixed_point=True), partial(_declines_fixed_point, device)
     return [
-        kernel(INTEGER_NAME, *integers, priority=1, consumes=_int8_activations),
+        kernel(INTEGER_NAME, *integers, priority=1, consumes=_int8_activations, rounds_inputs=True),
         kernel(FIXED_NAME, *fixed, priority=1, serves_embeddings=False, restore=None),  # its panels hold addresses
         kernel(NAME, Panels.packed, _declines_weight),
     ]

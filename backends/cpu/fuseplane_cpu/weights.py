@@ -1,7 +1,8 @@
 """Repacking a weight, once, into the order in which the kernels read it (weight.h)."""
 
+import struct
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import accumulate, islice
+from itertools import accumulate, chain, islice
 from typing import Any
 
 import torch
@@ -12,11 +13,15 @@ from fuseplane_cpu.instruction import FORMATS, Instruction, Referring, matrix
 from fuseplane_cpu.runtime import CpuRuntime
 
 PANEL, RUN = 16, 32  # kPanel and kRun in tile.h
-_ELEMENTS = {"int8": 1, "int4": 2, "fp8": 3, "nvfp4": 4, "mxfp4": 4}  # `Element` in weight.h
-_FIXED_POINT = 5
+_STEP_BYTES, _FLOAT8_UNIT = 4 * PANEL, 256.0  # as in codes.h
+_ELEMENTS = ("dense", "fixed", "fp8", "int8", "int4", "table", "uint5", "uint6")  # `Element` in codes.h
+# As `with_factor_format` in weight.cpp, where uint8 is an exponent.
+_FACTOR_FORMATS = (*FORMATS, torch.int8, torch.int16, torch.uint8, torch.float8_e4m3fn)
+_NO_FACTORS, _NO_LEVELS = (None, 0, 0, 0), (False, None, 0, 0, 0)  # the latter are `Weight`'s from has_zeros to reach
+_DOUBLED_E2M1 = tuple(sign * size for sign in (1, -1) for size in (0, 1, 2, 3, 4, 6, 8, 12))
 _FIXED_PANEL_BYTES, _CORRECTION_BYTES = 24, 3  # `FixedPanel` and `Correction` in weight.h
 _WEIGHTS_PER_CORRECTION = 8  # as in fixed_weight.cpp
-_ROWS_AT_ONCE, _ROWS_PER_SUM = 64 * PANEL, 4 * PANEL
+_ROWS_PER_SUM = 4 * PANEL
 
 
 def round_up(value: int, multiple: int) -> int:
@@ -47,7 +52,8 @@ class _Dense:
     def __init__(self, spec: LinearWeight, columns: int, runtime: CpuRuntime) -> None:
         self._runtime = runtime
         data = runtime.arena.take(columns * round_up(spec.in_features, 2) * spec.dtype.itemsize)
-        self.fields = (data, spec.in_features, spec.out_features, FORMATS[spec.dtype], *[0] * 7)
+        sizes = (spec.in_features, spec.out_features, FORMATS[spec.dtype], _ELEMENTS.index("dense"))
+        self.fields = (data, *sizes, *_NO_FACTORS * 4, *_NO_LEVELS)
 
     def add(self, parts: Sequence[LinearTensors], first_column: int) -> None:
         self._runtime.run(*_packing([part.weight.contiguous() for part in parts], first_column, self.fields))
@@ -67,8 +73,9 @@ class _FixedPoint:
         units, codes = runtime.arena.take(4 * columns), runtime.arena.take(2 * columns * depth)
         self._corrections: list[Tensor] = []
         panels = runtime.arena.take(_FIXED_PANEL_BYTES * columns // PANEL)
-        sizes = (spec.in_features, spec.out_features, FORMATS[spec.dtype], _FIXED_POINT)
-        self.fields = (codes, *sizes, self._balance, Referring(panels, self._corrections), units, 0, 0, 0)
+        sizes = (spec.in_features, spec.out_features, FORMATS[spec.dtype], _ELEMENTS.index("fixed"))
+        held = (self._balance, Referring(panels, self._corrections), units, None)
+        self.fields = (codes, *sizes, *chain.from_iterable((data, 0, 0, 0) for data in held), *_NO_LEVELS)
 
     def add(self, parts: Sequence[LinearTensors], first_column: int) -> None:
         weights = [part.weight.contiguous() for part in parts]
@@ -100,60 +107,114 @@ def _packing(weights: Sequence[Tensor], first_column: int, fields: tuple[Any, ..
         yield Instruction("pack_linear", matrix(weight), start, len(weight), (*fields, None))
 
 
+class _Factors:
+    """`Factors` in weight.h, for each `size` inputs or else for a whole row."""
+
+    def __init__(self, spec: LinearWeight, columns: int, runtime: CpuRuntime, dtype: torch.dtype, size: int | None):
+        depth = round_up(spec.in_features, RUN)
+        size = size if size and size < spec.in_features else depth
+        count = -(-depth // size)
+        self._dtype, self._panel_bytes = dtype, count * PANEL * dtype.itemsize
+        self._data = runtime.arena.take(columns // PANEL * self._panel_bytes)
+        self.fields = (self._data, _FACTOR_FORMATS.index(dtype), size, count)
+
+    def placing(self, rows: Tensor, first_column: int) -> Instruction:
+        return _interleaving(rows.to(self._dtype), first_column, self._data, self._panel_bytes, self._dtype.itemsize)
+
+
 class _Quantized:
     def __init__(self, spec: LinearWeight, scheme: WeightScheme, columns: int, runtime: CpuRuntime) -> None:
-        def take(count: int, dtype: torch.dtype, *column: int) -> Tensor:
-            shape = torch.Size((columns // PANEL, count, PANEL, *column))
-            return runtime.arena.take(shape.numel() * dtype.itemsize).view(dtype).view(shape)
-
-        self._scheme, self._depth = scheme, round_up(spec.in_features, RUN)
-        groups = scheme.num_groups(spec.in_features)
-        scale_dtype = torch.bfloat16 if "fp4" in scheme.element else getattr(torch, scheme.scale_dtype)
-        self._codes = take(self._depth * scheme.bits // 32, torch.uint8, 4)
-        self._scales = take(groups, scale_dtype)
-        self._zeros = take(groups, torch.int8 if scheme.bits == 4 else torch.int16) if scheme.has_zeros else None
-        self._column_scales = torch.zeros(columns, dtype=torch.float32) if scheme.element == "nvfp4" else None
+        self._scheme, self._runtime, self._columns_each = scheme, runtime, round_up(spec.out_features, 2 * PANEL)
+        depth = round_up(spec.in_features, RUN)
+        self._panel_bytes = depth * PANEL * scheme.bits // 8
+        self._codes = runtime.arena.take(columns // PANEL * self._panel_bytes)
+        self._factors = [kind and _Factors(spec, columns, runtime, *kind) for kind in _factor_kinds(scheme)]
+        self._input_scales = None
+        if scheme.has_column_scales:
+            self._input_scales = runtime.arena.take(4 * columns // self._columns_each * depth).view(torch.float32)
+            self._input_scales = self._input_scales.view(-1, depth)
+        table = _table(scheme)
+        element = _ELEMENTS.index("table" if table else scheme.element.replace("uint4", "int4"))
         self.fields = (
-            *(self._codes, spec.in_features, spec.out_features, FORMATS[spec.dtype], _ELEMENTS[scheme.element]),
-            *(self._scales, self._zeros, self._column_scales),
-            *(FORMATS[scale_dtype], scheme.group_size or spec.in_features, groups),
+            *(self._codes, spec.in_features, spec.out_features, FORMATS[spec.dtype], element),
+            *chain.from_iterable(one.fields if one else _NO_FACTORS for one in self._factors),
+            *(scheme.has_zeros, self._input_scales, *struct.unpack("2q", struct.pack("16b", *(table or [0] * 16)))),
+            reach(scheme),
         )
 
     def add(self, parts: Sequence[LinearTensors], first_column: int) -> None:
-        def joined(tensors: list[Any]) -> Tensor:
-            return torch.cat(tensors) if len(tensors) > 1 else torch.as_tensor(tensors[0])
+        starts = accumulate((len(part.weight) for part in parts), initial=first_column)
+        work = [one for part, start in zip(parts, starts, strict=False) for one in self._placing(part, start)]
+        if (bits := self._scheme.bits) < 8:
+            num_runs = self._columns_each // PANEL * self._panel_bytes // (bits * _STEP_BYTES)
+            own = self._codes[first_column // PANEL * self._panel_bytes :]
+            work.append(Instruction("arrange_codes", own, num_runs, bits))
+        self._runtime.run(*work)
+        if self._input_scales is not None:
+            first, *others = (torch.as_tensor(part.column_scales) for part in parts)
+            if not all(torch.equal(first, other) for other in others):
+                raise ValueError("projections that share a matmul must have the same column scales")
+            self._input_scales[first_column // self._columns_each, : len(first)] = first
 
-        codes = joined([part.weight.view(torch.uint8) for part in parts])
-        for start in range(0, len(codes), _ROWS_AT_ONCE):
-            _put(self._codes, first_column + start, self._steps(codes[start : start + _ROWS_AT_ONCE]))
-        scales = joined([part.scales.float() for part in parts if part.scales is not None])
-        if self._scheme.element == "fp8":  # the kernel reads no code as NaN, so the row's scales carry it
-            scales = scales.masked_fill((codes | 128).amax(1, keepdim=True) == 255, torch.nan)
-        _put(self._scales, first_column, torch.exp2(scales - 127) if self._scheme.element == "mxfp4" else scales)
-        if self._zeros is not None:
-            _put(self._zeros, first_column, joined([part.zeros for part in parts]))
-        if self._column_scales is not None:
-            each = [torch.full((len(part.weight),), part.global_scale) for part in parts]
-            self._column_scales[first_column : first_column + len(codes)] = joined(each)
-
-    def _steps(self, codes: Tensor) -> Tensor:
-        """[rows, steps, 4]."""
-        steps = torch.nn.functional.pad(codes, (0, self._depth * self._scheme.bits // 8 - codes.shape[1])).unflatten(
-            1, (-1, 4)
-        )
-        if self._scheme.bits == 8:
-            return steps
-        # Nibbles 0 1 2 3 4 5 6 7 become 0 4 1 5 2 6 3 7: swap the middle bytes, then the middle nibbles of each half.
-        words = steps.contiguous().view(torch.int32)
-        for shift, mask in ((8, 0x0000FF00), (4, 0x00F000F0)):
-            moved = (words ^ words >> shift) & mask
-            words = words ^ moved ^ moved << shift
-        return words.view(torch.uint8)
+    def _placing(self, part: LinearTensors, start: int) -> Iterator[Instruction]:
+        bits, codes, panel_bytes = self._scheme.bits, self._codes, self._panel_bytes
+        if bits == 8:
+            yield _interleaving(part.weight, start, codes, panel_bytes, 2 if self._scheme.element == "fp8" else 4)
+        else:
+            yield _interleaving(part.weight, start, codes, panel_bytes, 4, (4, bits * _STEP_BYTES))
+        if part.high_bits is not None:
+            high = codes[4 * _STEP_BYTES :]
+            yield _interleaving(part.high_bits, start, high, panel_bytes, 4, (bits - 4, bits * _STEP_BYTES))
+        for factors, rows in zip(self._factors, _factor_values(self._scheme, part), strict=True):
+            if factors and rows is not None:
+                yield factors.placing(rows, start)
 
 
-def _put(panels: Tensor, first_column: int, rows: Tensor) -> None:
-    """Write [columns, count, ...] into [panels, count, PANEL, ...], from the start of a panel."""
-    padded = torch.cat((rows, rows.new_zeros(-len(rows) % PANEL, *rows.shape[1:])))
-    panels.narrow(0, first_column // PANEL, len(padded) // PANEL).copy_(
-        padded.unflatten(0, (-1, PANEL)).transpose(1, 2)
-    )
+def reach(scheme: WeightScheme) -> int:
+    """The largest magnitude of the integers that the kernel multiplies."""
+    return max(map(abs, _table(scheme) or [1 << scheme.bits - 1]))
+
+
+def _table(scheme: WeightScheme) -> tuple[int, ...] | None:
+    return _DOUBLED_E2M1 if "fp4" in scheme.element else scheme.table
+
+
+def _factor_kinds(scheme: WeightScheme) -> list[tuple[torch.dtype, int | None] | None]:
+    """The type and the group size of the scales, the offsets, and the multipliers of each."""
+    own = (getattr(torch, scheme.scale_dtype), scheme.group_size)
+    if "fp4" in scheme.element:
+        dtype = torch.uint8 if scheme.element == "mxfp4" else torch.float8_e4m3fn
+        return [(dtype, scheme.group_size), None, (torch.float32, None), None]
+    if scheme.element == "fp8":
+        return [(torch.float32, scheme.group_size), None, None, None]
+    if scheme.has_zeros:
+        return [own, (torch.int8 if scheme.bits == 4 else torch.int16, scheme.group_size), None, None]
+    fine, coarse = ((torch.int8, scheme.subgroup_size), own) if scheme.subgroup_size else (own, None)
+    return [fine, fine, coarse, coarse] if scheme.has_offsets else [fine, None, coarse, None]
+
+
+def _factor_values(scheme: WeightScheme, part: LinearTensors) -> list[Tensor | None]:
+    """In the same order. The kernels read no FP8 code as NaN, so a row's float32 factors carry it."""
+    assert part.scales is not None
+    if scheme.element == "mxfp4":
+        return [part.scales, None, torch.full((len(part.weight), 1), 0.5, dtype=torch.float32), None]
+    if scheme.element == "nvfp4":
+        return [part.scales, None, _float8_units(part.scales) * (part.global_scale / 2), None]
+    if scheme.element == "fp8":
+        return [part.scales * _float8_units(part.weight), None, None, None]
+    if scheme.subgroup_size:
+        return [part.sub_scales, part.sub_offsets, part.scales, part.offsets]
+    return [part.scales, part.zeros if scheme.has_zeros else part.offsets, None, None]
+
+
+def _float8_units(rows: Tensor) -> Tensor:
+    has_nan = (rows.view(torch.uint8) | 128).amax(1, keepdim=True) == 255
+    return torch.full(has_nan.shape, _FLOAT8_UNIT, dtype=torch.float32).masked_fill(has_nan, torch.nan)
+
+
+def _interleaving(
+    rows: Tensor, first_column: int, panels: Tensor, panel_bytes: int, unit: int, run: tuple[int, int] | None = None
+) -> Instruction:
+    """`run` is how many units lie together, and the bytes from them to the next."""
+    source = (matrix(rows.contiguous()), rows.shape[1] * rows.element_size(), first_column, len(rows))
+    return Instruction("interleave", source, panels, panel_bytes, unit, run or (1, unit * PANEL))

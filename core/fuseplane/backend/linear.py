@@ -33,6 +33,8 @@ class LinearWeight:
     num_experts: int = 0  # if not 0, there is a weight like this for each
     cuts: tuple[Cut, ...] = ()  # for each name, if the sizes above are those of one rank's part
     activation: str | None = None  # on both weights of experts that are not SwiGLU: the op between them
+    first_expert: int = 0  # with expert parallelism: the model's number of the first of these,
+    total_experts: int = 0  # and how many the model has
 
     @property
     def out_features(self) -> int:
@@ -49,7 +51,7 @@ class LinearWeight:
         """Each projection's name and width, expert by expert: the order in which a kernel is given them."""
         for expert in range(max(self.num_experts, 1)):
             for name, width in zip(self.names, self.widths, strict=True):
-                yield name.replace("{}", str(expert)), width
+                yield name.replace("{}", str(self.first_expert + expert)), width
 
 
 @dataclass(frozen=True)
@@ -134,6 +136,8 @@ class LinearKernel:
     packs_on_device: bool = False  # `pack` also takes tensors that are already on the device, as dummy weights then are
     restore: Callable[[LinearWeight, Saved, Runtime], PackedLinear] | None = None  # from `saved`, mapped from the disk
     serves_uint: bool = False  # only then is it offered weights of uint4, uint5 or uint6
+    rounds_inputs: bool = False  # to 8 bits, beside FP4 weights too. Beside integer ones, any kernel may
+    skips_absent_experts: bool = False  # it takes a rank's own experts, and its `experts` kernels ignore all others
 
     def refusal(self, weight: LinearWeight) -> str | None:
         """Why it cannot have this weight. `declines` is asked only about the kinds that it serves."""
@@ -141,6 +145,8 @@ class LinearKernel:
             return "it does not look up embeddings"
         if weight.num_experts and not self.serves_experts:
             return "it does not run experts"
+        if weight.total_experts and not self.skips_absent_experts:
+            return "it does not skip the experts of other ranks"
         if weight.scheme and weight.scheme.is_uint and not self.serves_uint:
             return f"it does not read {weight.scheme.element}"
         return self.declines(weight)

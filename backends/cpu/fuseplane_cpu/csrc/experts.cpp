@@ -27,8 +27,8 @@ struct MixArguments {
   const int32_t* num_rows;
   Matrix weights, chosen, results, out;
   Grouping grouping;
-  int32_t* places;  // [token][choice]: its sorted row
-  int64_t num_experts, top_k, width, format;
+  int32_t* places;  // [token][choice]: its sorted row, or -1 if another rank has the expert
+  int64_t first_expert, num_experts, top_k, width, format;
 };
 
 // Puts the indices of the `wanted` largest first, in order. Of equals the first wins, and NaN beats any number, so
@@ -79,11 +79,15 @@ EXPORT void scale_by_expert(const ReweighArguments& a, Worker& worker) {
 
 EXPORT void sort_by_expert(const MixArguments& a, Worker& worker) {
   worker.for_each(1, [&](long) {
-    auto chosen = [&](long token) { return reinterpret_cast<const int32_t*>(a.chosen.row<Float32>(token)); };
+    auto own = [&](long token, long i) {  // -1 if another rank has it
+      const int64_t expert = reinterpret_cast<const int32_t*>(a.chosen.row<Float32>(token))[i] - a.first_expert;
+      return 0 <= expert && expert < a.num_experts ? expert : -1;
+    };
     int32_t* next = reinterpret_cast<int32_t*>(worker.scratch(a.num_experts * sizeof(int32_t)));
     std::fill_n(next, a.num_experts, 0);
     for (long token = 0; token < *a.num_rows; token++)
-      for (long i = 0; i < a.top_k; i++) next[chosen(token)[i]]++;
+      for (long i = 0; i < a.top_k; i++)
+        if (const long expert = own(token, i); expert >= 0) next[expert]++;
     Block* block = a.grouping.blocks;
     for (int32_t expert = 0, start = 0; expert < a.num_experts; expert++) {
       const int32_t count = next[expert], parts = ceil_div(count, kExpertBlockRows);
@@ -95,8 +99,12 @@ EXPORT void sort_by_expert(const MixArguments& a, Worker& worker) {
       start += count;
     }
     *a.grouping.num_blocks = block - a.grouping.blocks;
-    for (long token = 0; token < *a.num_rows; token++)
-      for (long i = 0; i < a.top_k; i++) a.grouping.tokens[a.places[token * a.top_k + i] = next[chosen(token)[i]]++] = token;
+    for (long token = 0; token < *a.num_rows; token++) {
+      for (long i = 0; i < a.top_k; i++) {
+        const long expert = own(token, i), place = a.places[token * a.top_k + i] = expert < 0 ? -1 : next[expert]++;
+        if (place >= 0) a.grouping.tokens[place] = token;
+      }
+    }
   });
 }
 
@@ -107,7 +115,8 @@ EXPORT void sum_experts(const MixArguments& a, Worker& worker) {
       for (long k = 0; k < a.width; k += kLanes) {
         Vec sum = {};
         for (long i = 0; i < a.top_k; i++)
-          sum += read_some<F>(a.results.row<F>(a.places[token * a.top_k + i]) + k, a.width - k) * a.weights.row<Float32>(token)[i];
+          if (const long place = a.places[token * a.top_k + i]; place >= 0)
+            sum += read_some<F>(a.results.row<F>(place) + k, a.width - k) * a.weights.row<Float32>(token)[i];
         write_some<F>(a.out.row<F>(token) + k, a.width - k, sum);
       }
     });

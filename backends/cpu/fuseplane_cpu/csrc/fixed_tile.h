@@ -65,14 +65,14 @@ __attribute__((noinline)) void fixed_tile_of(
   constexpr int kPerPanel = kPanel / kLanes, kSteps = kRows <= kTileRows / 2 ? 1 : kRows == kTileRows && kLanes == 8 ? 16 : 4;
   constexpr int kVectors = kRows <= 2 ? std::min(kCount * kPerPanel, 2 * kCount) : 2;
   const long depth = round_up(weight.in_features, kRun);
-  UNROLL for (int i = 0; i < kCount; i++) __builtin_prefetch(weight.column_scales + (panels[i] + 1) * kPanel, 0, 2);
+  UNROLL for (int i = 0; i < kCount; i++) __builtin_prefetch(weight.units() + (panels[i] + 1) * kPanel, 0, 2);
   UNROLL for (int first = 0; first < kCount * kPerPanel; first += kVectors) {
     const char* w[kVectors];
     const float* column_units[kVectors];
     UNROLL for (int v = 0; v < kVectors; v++) {
       const long panel = panels[(first + v) / kPerPanel], column = (first + v) % kPerPanel * kLanes;
       w[v] = weight.data + panel * depth / 2 * kStepBytes + 4 * column;
-      column_units[v] = weight.column_scales + panel * kPanel + column;
+      column_units[v] = weight.units() + panel * kPanel + column;
     }
     const int16_t* codes = reinterpret_cast<const int16_t*>(x);
     const float* units = reinterpret_cast<const float*>(codes + kRows * depth);

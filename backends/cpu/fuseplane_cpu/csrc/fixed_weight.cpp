@@ -41,7 +41,7 @@ float encode_columns(const ConvertArguments& a, long panel, int first, char* cod
     }
     longest = vmax(longest, squares), total += squares;
   }
-  float* units = a.weight.column_scales + panel * kPanel + first;
+  float* units = a.weight.units() + panel * kPanel + first;
   for (int lane = 0; lane < kLanes; lane++) {
     if (!is_in_range(total[lane])) return kUnfit;
     units[lane] = unit_for(std::max(longest[lane] / (kWeightRoom * kWeightRoom), peak[lane]));

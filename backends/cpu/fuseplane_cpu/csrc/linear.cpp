@@ -4,8 +4,10 @@
 // A thread then reads two long streams, and a gate meets its up projection.
 #include <utility>
 
+#include "amx_tile.h"
 #include "experts.h"
 #include "fixed_tile.h"
+#include "float8_tile.h"
 #include "integer_tile.h"
 #include "team.h"
 
@@ -15,6 +17,7 @@ namespace {
 constexpr long kBlockBytes = 256 << 10, kMinBlockRows = kExpertBlockRows, kMaxBlockRows = 192;
 // How far ahead a tile asks for weights that it alone will read, in two streams and in four.
 constexpr long kLeadBytes = 2048, kShortLeadBytes = 512;
+constexpr long kOverrunBytes = 256;  // an integer tile may read a few rows too many
 
 enum Activation { kNoActivation, kReluSquared, kSilu, kGelu, kClamped };  // as in linear.py
 
@@ -36,7 +39,7 @@ struct LinearArguments {
   bool is_gated() const { return activation >= kSilu; }
 };
 
-// The three kinds of GEMM. Each prepares a tile of rows, opens a pair of panels, and multiplies them. It may ask for
+// The kinds of GEMM. Each prepares a tile of rows, opens a pair of panels for a block, and multiplies them. It may ask for
 // spare memory, given the bytes of a block's operands. A GEMM whose `step_bytes` is 0 decodes its panels as it opens them.
 template <class F>
 struct FloatGemm {
@@ -63,7 +66,7 @@ struct FloatGemm {
     for (long k = 0; k < whole; k += kRun) write_run(read.part(k, kRun));
     if (whole < width) write_run(read.part(whole, width - whole));
   }
-  void open(const long (&panels)[2]) {
+  void open(const long (&panels)[2], long) {
     for (int i = 0; i < 2; i++) open_panels.start[i] = dense_panel<F>(a.weight, panels[i], spare + i * a.weight.depth<F>() * kPanel);
   }
   void multiply(int rows, const char* x, const long (&)[2], const Lookahead& ahead, float* sums) const {
@@ -75,6 +78,22 @@ struct FloatGemm {
     tile_of<F, 1>(reinterpret_cast<const Operand<F>*>(x), a.weight.depth<F>(), dense, kRun, ahead, sums, 0);
   }
 };
+
+#if defined(ISA_AMX)
+struct AmxGemm : FloatGemm<BFloat16> {
+  static constexpr int kRows = kAmxRows;
+
+  void multiply(int rows, const char* x, const long (&)[2], const Lookahead& ahead, float* sums) const {
+    amx_tile(rows, reinterpret_cast<const uint16_t*>(x), a.weight.depth<BFloat16>(), open_panels, ahead, sums);
+  }
+  void multiply_four(const char* x, const long (&panels)[4], const Lookahead& ahead, float* sums) {
+    for (int i = 0; i < 4; i += 2) {
+      open({panels[i], panels[i + 1]}, 1);
+      multiply(1, x, {}, {{ahead.next[i], ahead.next[i + 1]}, ahead.bytes_per_step}, sums + i * kPanel);
+    }
+  }
+};
+#endif
 
 #if defined(HAS_FIXED_POINT)
 // What fails the rules of fixed_bound.h goes to the GEMM in floating point.
@@ -96,7 +115,7 @@ class FixedGemm {
     store(tile + rows * row_bytes_ - (rows - r) * sizeof(FixedRow), prepare_fixed(read, weight_.in_features, weight_.balance(expert), rows, r, tile));
     held_[(tile - operands_) / row_bytes_] = 0;
   }
-  void open(const long (&)[2]) {}
+  void open(const long (&)[2], long) {}
 
   void multiply(int rows, const char* x, const long (&panels)[2], const Lookahead& ahead, float* sums) {
     if (!suits_any(rows, x, panels[0])) return multiply_exactly((1 << rows) - 1, rows, x, panels, ahead, sums);
@@ -144,7 +163,7 @@ class FixedGemm {
   // The exact panels serve all the tiles of a block, and a tile's chosen rows serve pair after pair.
   __attribute__((noinline)) void multiply_exactly(
       RowSet chosen, int rows, const char* x, const long (&panels)[2], const Lookahead& ahead, float* sums) {
-    if (std::exchange(open_panel_, panels[0]) != panels[0]) exact_.open(panels);
+    if (std::exchange(open_panel_, panels[0]) != panels[0]) exact_.open(panels, rows);
     const long first_row = (x - operands_) / row_bytes_;
     const int count = __builtin_popcount(chosen);
     char* floats = float_tiles_ + 2 * (x - operands_);
@@ -169,33 +188,80 @@ class FixedGemm {
 };
 #endif
 
-#if !defined(ISA_PORTABLE)
+// Its groups are whole runs, and its scales are float32.
+template <class F>
+struct Float8Gemm : FloatGemm<F> {
+  static constexpr bool kCanStream = std::is_same_v<Operand<F>, float>;  // else a tile sums in another order
+  bool is_widened = false;
+
+  long step_bytes() const { return kCanStream ? kPanel * F::kPack : 0; }
+
+  void open(const long (&panels)[2], long num_rows) {
+    const Weight& w = this->a.weight;
+    is_widened = !kCanStream || num_rows > kFloat8Rows;
+    for (int i = 0; is_widened && i < 2; i++) widen_float8<F>(w.panel<F>(panels[i]), w.depth<F>(), widened(i));
+  }
+  void multiply(int rows, const char* x, const long (&panels)[2], const Lookahead& ahead, float* sums) const {
+    multiply_groups(rows, x, panels, 2, ahead, sums);
+  }
+  void multiply_four(const char* x, const long (&panels)[4], const Lookahead& ahead, float* sums) const {
+    multiply_groups(1, x, panels, 4, ahead, sums);
+  }
+
+ private:
+  Stored<F>* widened(int which) const { return this->spare + which * this->a.weight.template depth<F>() * kPanel; }
+
+  void multiply_groups(int rows, const char* x, const long* panels, int count, Lookahead ahead, float* sums) const {
+    const Weight& w = this->a.weight;
+    const long depth = w.depth<F>(), size = w.scales.size;
+    std::fill_n(sums, rows * count * kPanel, 0.f);
+    for (long k = 0, group = 0; k < depth; k += size, group++) {
+      const auto* values = reinterpret_cast<const Operand<F>*>(x) + k * rows;
+      const long length = std::min(size, depth - k);
+      alignas(64) float part[kTileRows * 2 * kPanel];
+      if (is_widened) {
+        tile<F>(rows, values, length, WholePanels<F>{{widened(0) + k * kPanel, widened(1) + k * kPanel}}, kRun, ahead, +part, 2L * kPanel);
+      } else if constexpr (kCanStream) {
+        const char* codes[4];
+        for (int p = 0; p < count; p++) codes[p] = w.panel<F>(panels[p]) + k * kPanel;
+        (rows == 2 ? float8_tile_of<2, 2> : count == 2 ? float8_tile_of<1, 2> : float8_tile_of<1, 4>)(values, length, codes, ahead, part);
+      }
+      for (int p = 0; p < count; p++) {
+        ahead.next[p] += length / F::kPack * ahead.bytes_per_step;
+        const float* scales = reinterpret_cast<const float*>(w.scales.data) + (panels[p] * w.scales.count + group) * kPanel;
+        __builtin_prefetch(scales + 4 * kPanel, 0, 2);
+        for (int place = p * kPanel; place < rows * count * kPanel; place += count * kPanel)
+          UNROLL for (int i = 0; i < kPanel; i += kLanes)
+            store(sums + place + i, multiply_add(load<Vec>(part + place + i), load<Vec>(scales + i), load<Vec>(sums + place + i)));
+      }
+    }
+  }
+};
+
+#if defined(HAS_BYTE_PRODUCTS)
 template <class F>
 struct IntegerGemm {
   static constexpr int kRows = kIntegerRows;
   const LinearArguments& a;
+  IntegerMatmul matmul{a.weight};
+  char* spare = nullptr;
 
-  long row_bytes() const { return ceil_div(a.weight.in_features, kRun) * sizeof(IntegerRun); }
-  long spare_bytes(long) const { return 0; }
-  void use_memory(char*, const char*) {}
+  long row_bytes() const { return matmul.num_runs() * sizeof(IntegerRun); }
+  long spare_bytes(long) const { return matmul.spare_bytes(); }
+  void use_memory(char* own, const char*) { spare = own; }
   long step_bytes() const { return kStepBytes; }
 
-  void prepare(const RowReader<F>& read, long row, long, int rows, int r, char* tile) const {
-    const long width = a.weight.in_features;
+  void prepare(const RowReader<F>& read, long row, long expert, int rows, int r, char* tile) const {
     IntegerRun* run = reinterpret_cast<IntegerRun*>(tile) + r;
-    if (a.x_scales.data) {
-      const auto* codes = reinterpret_cast<const int8_t*>(a.x.row<F>(row));
-      for (long k = 0; k < width; k += kRun, run += rows) run->copy(a.weight, codes + k, width - k, *a.x_scales.row<Float32>(row));
-    } else {
-      for (long k = 0; k < width; k += kRun, run += rows) run->round(a.weight, k, read);
-    }
+    if (a.x_scales.data) matmul.copy(reinterpret_cast<const int8_t*>(a.x.row<F>(row)), *a.x_scales.row<Float32>(row), run, rows);
+    else matmul.round(read, expert, run, rows);
   }
-  void open(const long (&)[2]) {}
+  void open(const long (&panels)[2], long num_rows) { matmul.open(panels, num_rows > kRows ? spare : nullptr); }
   void multiply(int rows, const char* x, const long (&panels)[2], const Lookahead& ahead, float* sums) const {
-    integer_tile<kRows>(rows, reinterpret_cast<const IntegerRun*>(x), a.weight, panels, ahead, sums);
+    matmul.multiply(rows, reinterpret_cast<const IntegerRun*>(x), panels, 2, ahead, sums);
   }
   void multiply_four(const char* x, const long (&panels)[4], const Lookahead& ahead, float* sums) const {
-    integer_tile<1>(1, reinterpret_cast<const IntegerRun*>(x), a.weight, panels, ahead, sums);
+    matmul.multiply(1, reinterpret_cast<const IntegerRun*>(x), panels, 4, ahead, sums);
   }
 };
 #endif
@@ -304,7 +370,7 @@ void run_in_four_streams(const LinearArguments& a, Gemm& gemm, char* operand, St
     if (count == 2) {
       gemm.multiply_four(operand, panels, ahead, sums);
     } else {
-      gemm.open({panels[0], panels[1]});
+      gemm.open({panels[0], panels[1]}, 1);
       gemm.multiply(1, operand, {panels[0], panels[1]}, ahead, sums);
     }
     for (int i = 0; i < count; i++) finish_tile<F>(a, 0, 0, 1, panels[2 * i], sums + i * 2 * kPanel);
@@ -316,7 +382,7 @@ void run_linear(const LinearArguments& a, Gemm gemm, Worker& worker) {
   constexpr int kRows = Gemm::kRows;
   const long num_rows = *a.num_rows, num_pairs = a.weight.num_pairs(), panel_bytes = a.weight.panel_bytes<F>();
   const long row_bytes = gemm.row_bytes();
-  const long block_tiles = std::clamp(kBlockBytes / row_bytes, kMinBlockRows, kMaxBlockRows) / kRows;
+  const long block_tiles = std::clamp(kBlockBytes / row_bytes, round_up(kMinBlockRows, kRows), kMaxBlockRows) / kRows;
   const long num_tiles = ceil_div(num_rows, kRows), blocks_per_head = ceil_div(num_tiles, block_tiles);
   const long num_blocks = a.grouping.num_blocks ? *a.grouping.num_blocks : blocks_per_head * std::max<long>(a.num_heads, 1);
   auto block_at = [&](long index) {
@@ -326,7 +392,7 @@ void run_linear(const LinearArguments& a, Gemm gemm, Worker& worker) {
     return Block{int32_t(index / blocks_per_head), start(part), start(part + 1) - start(part)};
   };
   const long operand_bytes = block_tiles * kRows * row_bytes, width = round_up(a.weight.in_features, kLanes);
-  char* spare = worker.scratch(gemm.spare_bytes(operand_bytes) + operand_bytes + 2 * width * sizeof(Stored<F>));
+  char* spare = worker.scratch(gemm.spare_bytes(operand_bytes) + operand_bytes + 2 * width * sizeof(Stored<F>) + kOverrunBytes);
   char* operands = spare + gemm.spare_bytes(operand_bytes);
   gemm.use_memory(spare, operands);
   auto* reordered = reinterpret_cast<Stored<F>*>(operands + operand_bytes);
@@ -344,7 +410,7 @@ void run_linear(const LinearArguments& a, Gemm gemm, Worker& worker) {
       share = count == 1 ? 0 : panel_bytes / count, share_per_step = ceil_div(gemm.step_bytes(), count);
       for (int t = 0; t <= count; t++) starts[t] = part_start(block.num_rows, count, t);
       // On AVX2, three or four rows have too few sums to hide an FMA's latency. Two rows take twice the columns.
-      if (std::is_same_v<Gemm, FloatGemm<F>> && kLanes == 8 && count == 2 && block.num_rows <= kRows + 2) starts[1] = block.num_rows - 2;
+      if (std::is_base_of_v<FloatGemm<F>, Gemm> && kLanes == 8 && count == 2 && block.num_rows <= kRows + 2) starts[1] = block.num_rows - 2;
       for (int t = 0; t < count; t++) {
         for (int r = starts[t]; r < starts[t + 1]; r++) {
           const long row = a.grouping.tokens ? a.grouping.tokens[block.first_row + r] : block.first_row + r;
@@ -356,7 +422,7 @@ void run_linear(const LinearArguments& a, Gemm gemm, Worker& worker) {
     }
     const long pair = task - prepared * num_pairs;
     const long panels[2] = {2 * block.expert * num_pairs + pair, (2 * block.expert + 1) * num_pairs + pair};
-    gemm.open(panels);
+    gemm.open(panels, block.num_rows);
     for (int t = 0; t < count; t++) {
       // Several tiles share the work of fetching the next pair, so that memory is busy all through the arithmetic.
       const long lead = count == 1 ? kLeadBytes : panel_bytes + share * t;
@@ -376,11 +442,19 @@ EXPORT void linear(const LinearArguments& a, Worker& worker) {
 #if defined(HAS_FIXED_POINT)
   if (a.weight.element == kFixed) return run_linear<BFloat16>(a, FixedGemm(a), worker);
 #endif
+#if defined(ISA_AMX)
+  const TileRegisters registers;
+#endif
   with_format(a.weight.format, [&](auto format) {
     using F = decltype(format);
-#if !defined(ISA_PORTABLE)
+#if defined(HAS_BYTE_PRODUCTS)
     if (a.in_integers) return run_linear<F>(a, IntegerGemm<F>{a}, worker);
 #endif
-    run_linear<F>(a, FloatGemm<F>{a}, worker);
+#if defined(ISA_AMX)
+    if constexpr (std::is_same_v<F, BFloat16>) run_linear<F>(a, AmxGemm{{a}}, worker);
+    else
+#endif
+    if (a.weight.element == kFloat8 && a.weight.scales.size % kRun == 0) run_linear<F>(a, Float8Gemm<F>{{a}}, worker);
+    else run_linear<F>(a, FloatGemm<F>{a}, worker);
   });
 }

@@ -244,7 +244,9 @@ def weight_step(weight: LinearWeight, kernel: LinearKernel) -> float:
     if scheme and scheme.element == "fp8":
         return max(ROUNDING[weight.dtype], FP8_ACCUMULATOR)
     # Beside integer weights, a kernel may round 16-bit activations to 8 bits.
-    may_round = weight.scheme and "int" in weight.scheme.element and weight.dtype.itemsize == 2
+    may_round = (
+        weight.scheme and (kernel.rounds_inputs or "int" in weight.scheme.element) and weight.dtype.itemsize == 2
+    )
     return INNER_ROUNDING["int8"] if may_round and not scheme else ROUNDING[weight.dtype]
 
 

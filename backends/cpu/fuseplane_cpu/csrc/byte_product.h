@@ -1,0 +1,75 @@
+// The inner product of the integer matmul, which is all of it that depends on the instruction set.
+//
+// Weights come as bytes, each a level plus `level_shift(reach)`, where no level's magnitude is above `reach`: 8, 16, 32 or
+// kFullReach. The shift makes them unsigned for the instructions that want that, and a sum's first value undoes it.
+#pragma once
+
+#include "codes.h"
+
+#if defined(HAS_BYTE_PRODUCTS)
+
+constexpr int kFullReach = 128;
+
+// One row's share of one run.
+struct IntegerRun {
+  int8_t codes[kRun];
+  float scale, sum;  // of the values that the codes stand for
+  int32_t first_sums[3];  // for the first half, the second, and the whole
+};
+
+#if defined(HAS_QUADS)
+constexpr bool kSumsIn16Bits = false;
+constexpr int kIntegerRows = kLanes == 16 ? 12 : 4;
+constexpr int level_shift(int reach) { return reach == kFullReach ? kQuadOffset : reach; }
+// Given the sums of the codes in each quad's front pair and back pair.
+INLINE int32_t first_sum(int shift, int front, int back) { return -shift * (front + back); }
+#else
+constexpr bool kSumsIn16Bits = true;  // so weights of a shorter reach are faster
+constexpr int kIntegerRows = kLanes / 2;
+constexpr int level_shift(int reach) { return reach == kFullReach ? 0 : reach; }
+INLINE int32_t first_sum(int shift, int front, int back) { return uint16_t(-shift * front) | uint32_t(-shift * back) << 16; }
+#endif
+
+// sums[r][v] = the levels of `weights(v, quad)` times x[r]'s codes, exactly, over a whole run or a half.
+template <int kReach, int kFirst, int kCount, int kRows, int kVectors, class Weights>
+INLINE void dot_quads(Ints (&sums)[kRows][kVectors], const IntegerRun* x, Weights weights) {
+  auto each_sum = [&](auto body) __attribute__((always_inline)) {
+    UNROLL for (int r = 0; r < kRows; r++) UNROLL for (int v = 0; v < kVectors; v++) body(r, v);
+  };
+  auto each_product = [&](int first, int count, auto body) __attribute__((always_inline)) {
+    UNROLL for (int quad = first; quad < first + count; quad++) {
+      Bits columns[kVectors];
+      UNROLL for (int v = 0; v < kVectors; v++) columns[v] = weights(v, quad);
+      UNROLL for (int r = 0; r < kRows; r++) {
+        const Bits values = Bits{} + load<uint32_t>(x[r].codes + 4 * quad);
+        UNROLL for (int v = 0; v < kVectors; v++) body(r, v, columns[v], values);
+      }
+    }
+  };
+  auto start = [&](int r, int first, int count) { return Ints{} + x[r].first_sums[count == kQuads ? 2 : first / count]; };
+#if defined(HAS_QUADS)
+  each_sum([&](int r, int v) { sums[r][v] = start(r, kFirst, kCount); });
+  each_product(kFirst, kCount, [&](int r, int v, Bits columns, Bits values) { add_quads(sums[r][v], columns, values); });
+#else
+  each_sum([&](int r, int v) { sums[r][v] = Ints{}; });
+  if constexpr (kReach == kFullReach) {
+    // Moving the weights' signs to the activations keeps a pair of products within 16 bits.
+    each_product(kFirst, kCount, [&](int r, int v, Bits columns, Bits values) {
+      const Shorts pairs = dot_byte_pairs(with_signs(columns, columns), with_signs(values, columns));
+      pin(sums[r][v] += dot_short_pairs(pairs, Shorts{} + 1));
+    });
+  } else {
+    // A 16-bit sum may wrap on its way, but ends within 256 * 127 of zero.
+    typedef uint16_t Wrapping __attribute__((vector_size(sizeof(Shorts))));
+    constexpr int kAtOnce = std::min(kCount, 128 / kReach);
+    UNROLL for (int first = kFirst; first < kFirst + kCount; first += kAtOnce) {
+      Wrapping halves[kRows][kVectors];
+      each_sum([&](int r, int v) { halves[r][v] = (Wrapping)start(r, first, kAtOnce); });
+      each_product(first, kAtOnce, [&](int r, int v, Bits columns, Bits values) { pin(halves[r][v] += (Wrapping)dot_byte_pairs(columns, values)); });
+      each_sum([&](int r, int v) { sums[r][v] += dot_short_pairs((Shorts)halves[r][v], Shorts{} + 1); });
+    }
+  }
+#endif
+}
+
+#endif
