@@ -124,7 +124,7 @@ def test_an_index_of_an_earlier_save(save, load):
     [
         ("model.fp16.safetensors", "remove the variant"),
         ("pytorch_model.bin", "save_pretrained"),
-        ("adapter_model.safetensors", "merge the adapter"),
+        ("adapter_model.safetensors", "and its adapter_config.json"),
         ("weights.safetensors", f"rename it {SINGLE}"),
     ],
 )

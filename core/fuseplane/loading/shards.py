@@ -11,7 +11,7 @@ _RESAVE = "save the model with transformers' `save_pretrained`"
 # What a folder may hold in their place, and the remedy. The first that matches holds.
 _OTHER_WEIGHTS = {
     r"model-\d+-of-\d+\.safetensors": f"add the {_INDEX} that came with the shards",
-    r"adapter_model\.\w+": "merge the adapter into its base model",
+    r"adapter_model\.\w+": "give a folder that has the adapter and its adapter_config.json",
     r"model\.\w+\.safetensors|model\.safetensors\.index\.\w+\.json": "remove the variant, such as .fp16, from its name",
     r"consolidated.*": "use a copy of the model in transformers' format",
     r".*\.gguf": "add a colon and that file's name to the model's",
