@@ -13,6 +13,7 @@ from fuseplane.backend import (
     Kernel,
     LinearKernel,
     Platform,
+    Quantizer,
     Runtime,
     Settings,
     hookimpl,
@@ -72,6 +73,15 @@ def fuseplane_linear_kernels(device: Device) -> Sequence[LinearKernel] | None:
     from fuseplane_cpu.linear import linear_kernels
 
     return linear_kernels(device)
+
+
+@hookimpl
+def fuseplane_quantizer(device: Device) -> Quantizer | None:
+    if not has_kernels(device):
+        return None
+    from fuseplane_cpu.rounding import NativeQuantizer
+
+    return NativeQuantizer(device)
 
 
 @hookimpl

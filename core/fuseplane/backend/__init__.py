@@ -1,7 +1,7 @@
 """The public interface for backends. With `fuseplane.ops`, it is all that kernels need. It loads no torch."""
 
 from fuseplane.backend.attention import AttentionBackend, AttentionLayer, CacheSpec, KVCache
-from fuseplane.backend.formats import CheckpointFormat, Container, Projection, TensorStore
+from fuseplane.backend.formats import CheckpointFormat, Container, Projection, Quantizer, TensorStore
 from fuseplane.backend.fusion import Cell, Fusion, Needs, TokenRange
 from fuseplane.backend.hooks import INTERFACE_VERSION, hookimpl
 from fuseplane.backend.kernels import Kernel, Site
@@ -64,6 +64,7 @@ __all__ = [
     "Program",
     "Projection",
     "QuantScheme",
+    "Quantizer",
     "ReasoningFormat",
     "Replay",
     "Runtime",

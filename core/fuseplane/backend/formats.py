@@ -84,6 +84,23 @@ class CheckpointFormat(ABC):
         return ()
 
 
+class Quantizer(ABC):
+    """A platform's fast form of the search that `loading/rounding.py` defines."""
+
+    @abstractmethod
+    def round(
+        self,
+        dense: torch.Tensor,
+        scheme: WeightScheme,
+        column_scales: torch.Tensor | None,
+        peak_levels: Sequence[float],
+    ) -> LinearTensors:
+        """The scheme is a uint one without offsets, with a bfloat16 scale for each row and subgroups of 32.
+
+        Each subgroup tries its largest weight at each of `peak_levels`. All tensors are in host memory.
+        """
+
+
 class Container(TensorStore):
     """A whole model in one file, or in its parts, shown under the names and in the layout that transformers has."""
 

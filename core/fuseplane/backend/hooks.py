@@ -13,7 +13,7 @@ from typing import Any, TypeAlias
 import pluggy
 
 from fuseplane.backend.attention import AttentionBackend
-from fuseplane.backend.formats import CheckpointFormat, Container
+from fuseplane.backend.formats import CheckpointFormat, Container, Quantizer
 from fuseplane.backend.fusion import Cell, Fusion
 from fuseplane.backend.kernels import Kernel
 from fuseplane.backend.linear import LinearKernel
@@ -99,6 +99,11 @@ def fuseplane_capture(device: Device) -> Capture | None:
 @hookspec(firstresult=True)
 def fuseplane_tuning(device: Device) -> Tuning | None:
     """Answer if this device's kernels ask `Runtime.tilings` for their tilings. `fuseplane tune` then times them."""
+
+
+@hookspec(firstresult=True)
+def fuseplane_quantizer(device: Device) -> Quantizer | None:
+    """Answer if this device's kernels are fast on uint weights. `quantization="int4"` then means `int4_mixed`."""
 
 
 @hookspec(firstresult=True)

@@ -15,6 +15,7 @@ _COMMANDS = {
     "chat": "talk to a model in the terminal",
     "serve": "serve OpenAI's API over HTTP",
     "run-batch": "answer a file of requests",
+    "quantize": "save a quantised copy of a model, with or without calibration text",
     "bench": "measure latency or throughput, offline or of a server",
     "explain": "show the settings, kernels and fusions that a model gets on a platform, which need not be here",
     "tune": "time the kernels' tilings for a model's shapes on this GPU, and keep the fastest",

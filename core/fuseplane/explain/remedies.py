@@ -10,7 +10,8 @@ import torch
 
 from fuseplane.errors import CheckpointError, SettingsError
 from fuseplane.explain.fit import Deployment, Fit
-from fuseplane.loading.online import OnlineFormat
+from fuseplane.loading.online import MIXED, OnlineFormat
+from fuseplane.loading.quantization import online_format
 
 MAX_RANKS = 64
 USUAL_HOST = 8  # its devices. Beyond them, only sizes that copy each KV head equally often are tried
@@ -61,6 +62,7 @@ def _smaller_types(deployment: Deployment) -> Iterator[tuple[dict[str, str], int
         yield {"dtype": "bfloat16"}, 16
     if can_quantize(deployment):
         names, current = list(_QUANTIZATIONS), deployment.settings.quantization
+        current = "int4" if current in ("w4a16", MIXED) else current
         for name in names[names.index(current) + 1 :] if current in names else names:
             yield {"quantization": name}, _QUANTIZATIONS[name]
 
@@ -106,7 +108,8 @@ def _attempt(deployment: Deployment, **values: int | str) -> Remedy | None:
     """None if the model or the platform does not allow it."""
     changed, model = deployment.changed(**values), deployment.model
     if "quantization" in values:
-        model = replace(model, checkpoint_format=OnlineFormat(str(values["quantization"])))
+        online = online_format(str(values["quantization"]), model.config, changed.settings, changed.plugins)
+        model = replace(model, checkpoint_format=online)
     if "dtype" in values:
         model = replace(model, dtype=getattr(torch, str(values["dtype"])))
     changed = replace(changed, model=replace(model, max_context=changed.settings.max_model_len or model.max_context))

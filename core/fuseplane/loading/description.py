@@ -77,7 +77,7 @@ def describe_model(settings: EngineSettings, plugins: Plugins, may_download_weig
         )
     contained = files.container and files.container.checkpoint_format
     quantized = contained or stored_format(files, raw, plugins, unwraps=is_built_in)
-    checkpoint_format = choose_format(files.name, quantized, settings.quantization)
+    checkpoint_format = choose_format(files.name, quantized, config, settings, plugins)
     levels = levels_of(raw)
     generation = read_generation_config(files, levels, config.vocab_size, settings.generation_config == "auto")
     is_loaded, is_tied = settings.load_format != "dummy", getattr(config, "tie_word_embeddings", False)

@@ -7,12 +7,13 @@ almost no time, and gives the same values on every device.
 import zlib
 from dataclasses import replace
 from math import prod
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from fuseplane.backend import LinearTensors, LinearWeight, Parameter, Projection, WeightScheme
-from fuseplane.loading.online import quantize_weight
+from fuseplane.loading.rounding import quantize_weight
 from fuseplane.loading.sources import Source, dense_parameter
 
 _MOST_DRAWN_WHOLE = 1 << 21  # values
@@ -42,12 +43,9 @@ class RandomSource(Source):
         is_small = num_rows * depth <= _MOST_DRAWN_WHOLE
         drawn = num_rows if is_small else min(num_rows, -(-_SAMPLE_ROWS // block) * block)  # whole blocks of scales
         sample = quantize_weight(_draw(dense, drawn * depth).view(drawn, depth), scheme)
-        weight_codes = self._filled(sample.weight, (num_rows, sample.weight.shape[1]))
-        scales, zeros = (
-            None if one is None else self._filled(one, (num_rows, one.shape[1]))
-            for one in (sample.scales, sample.zeros)
-        )
-        tensors = replace(sample, weight=weight_codes, scales=scales, zeros=zeros)
+        by_row = {name: one for name, one in vars(sample).items() if isinstance(one, Tensor) and one.ndim == 2}
+        filled: dict[str, Any] = {name: self._filled(one, (num_rows, one.shape[1])) for name, one in by_row.items()}
+        tensors = replace(sample, **filled)
         if (activations := scheme.activations) and activations.has_static_scale:
             # Room for inputs up to 8.
             return replace(tensors, input_scale=8 / {"fp8": 448, "int8": 127, "nvfp4": 448 * 6}[activations.element])

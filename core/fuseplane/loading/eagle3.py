@@ -62,7 +62,7 @@ def describe_eagle3(
         "files": files,
         "architecture": Architecture(Eagle3Config, head.forward),
         "config": config,
-        "checkpoint_format": choose_format(files.name, stored_format(files, raw, plugins), settings.quantization),
+        "checkpoint_format": choose_format(files.name, stored_format(files, raw, plugins), config, settings, plugins),
     }
     return Eagle3Description(**vars(target) | own, head=head, depths=config.depths(model.num_hidden_layers))
 

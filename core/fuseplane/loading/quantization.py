@@ -4,11 +4,13 @@ from collections.abc import Mapping
 from typing import Any
 
 from fuseplane.backend import CheckpointFormat
+from fuseplane.config import EngineSettings
 from fuseplane.errors import CheckpointError, SettingsError
 from fuseplane.loading.folder import ModelFiles
 from fuseplane.loading.formats import built_in_formats
 from fuseplane.loading.named import unwrapped
-from fuseplane.loading.online import ONLINE_SCHEMES, OnlineFormat
+from fuseplane.loading.online import MIXED, ONLINE_SCHEMES, OnlineFormat
+from fuseplane.models.config import ModelConfig
 from fuseplane.plugins import Plugins
 
 
@@ -52,7 +54,10 @@ def _unwrapped(value: Any) -> Any:
     return unwrapped(value) if isinstance(value, str) else value
 
 
-def choose_format(name: str, stored: CheckpointFormat | None, wanted: str | None) -> CheckpointFormat | None:
+def choose_format(
+    name: str, stored: CheckpointFormat | None, config: ModelConfig, settings: EngineSettings, plugins: Plugins
+) -> CheckpointFormat | None:
+    wanted = settings.quantization
     if wanted is None or (stored and wanted in stored.names):
         return stored
     if stored:
@@ -61,4 +66,11 @@ def choose_format(name: str, stored: CheckpointFormat | None, wanted: str | None
         raise SettingsError(
             f"quantization={wanted} cannot be applied while {name} loads; choose from {', '.join(ONLINE_SCHEMES)}"
         )
-    return OnlineFormat(wanted)
+    return online_format(wanted, config, settings, plugins)
+
+
+def online_format(name: str, config: ModelConfig, settings: EngineSettings, plugins: Plugins) -> OnlineFormat:
+    if name not in ("int4", MIXED):
+        return OnlineFormat(name)
+    device = plugins.choose_device(settings.platform, settings.additional_config, settings.without, may_be_absent=True)
+    return OnlineFormat(name, plugins.first("fuseplane_quantizer", device), getattr(config, "num_hidden_layers", 0))

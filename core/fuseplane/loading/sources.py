@@ -12,6 +12,7 @@ from fuseplane.backend import CheckpointFormat, Cut, LinearTensors, LinearWeight
 from fuseplane.loading.formats.names import unmerged
 from fuseplane.loading.formats.tensors import damaged
 from fuseplane.loading.named import NamedStore, refuse_unused
+from fuseplane.loading.online import OnlineFormat
 from fuseplane.loading.stacked import UnstackedStore
 from fuseplane.models.config import Stacking
 
@@ -21,6 +22,12 @@ def projections(weight: LinearWeight) -> Iterator[tuple[Projection, Cut | None]]
     for (name, width), cut in zip(weight.modules(), cycle(weight.cuts or [None])):
         stored_width, in_features = cut.whole if cut else (width, weight.in_features)
         yield Projection(name, stored_width, in_features, weight.role), cut
+
+
+def last_merged(weight: LinearWeight, projection: Projection) -> str:
+    """The name of the last projection that runs as one with this: of its own expert, if it has one."""
+    head, tail = weight.names[-1].split("{}") if weight.num_experts else (weight.names[-1], "")
+    return head + projection.name[len(head) :].partition(".")[0] + tail if tail else head
 
 
 class Source(ABC):
@@ -83,6 +90,8 @@ class CheckpointSource(Source):
 
     def quantized(self, projection: Projection, weight: LinearWeight, scheme: WeightScheme) -> LinearTensors:
         assert self._format is not None
+        if isinstance(self._format, OnlineFormat):
+            return self._format.read(self._store, projection, scheme, last_merged(weight, projection))
         return self._format.read(self._store, projection, scheme)
 
     def cache_scales(self, module: str) -> tuple[float, float]:

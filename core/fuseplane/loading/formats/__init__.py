@@ -16,11 +16,13 @@ def built_in_formats() -> tuple[type[ConfiguredFormat], ...]:
     from fuseplane.loading.formats.compressed_tensors import CompressedTensorsFormat
     from fuseplane.loading.formats.fp8 import Fp8Format
     from fuseplane.loading.formats.gptq import GptqFormat
+    from fuseplane.loading.formats.mixed import MixedFormat
     from fuseplane.loading.formats.modelopt import ModelOptFormat
     from fuseplane.loading.formats.mxfp4 import Mxfp4Format
     from fuseplane.loading.formats.quark import QuarkFormat
 
-    return AwqFormat, CompressedTensorsFormat, Fp8Format, GptqFormat, ModelOptFormat, Mxfp4Format, QuarkFormat
+    others = AwqFormat, CompressedTensorsFormat, Fp8Format, GptqFormat, ModelOptFormat, Mxfp4Format, QuarkFormat
+    return *others, MixedFormat
 
 
 @hookimpl
