@@ -53,7 +53,7 @@ class _Resolved(NamedTuple):
 def tokenizer_for(settings: EngineSettings, model: ModelDescription) -> Tokenizer | None:
     if settings.skip_tokenizer_init:
         return None
-    files = open_model(settings.tokenizer, None, settings.download_dir) if settings.tokenizer else model.files
+    files = open_model(settings.tokenizer, None, settings.download_dir) if settings.tokenizer else model.text_files
     template = read_template(settings.chat_template) if settings.chat_template else None
     tokenizer = load_tokenizer(files, template, settings.trust_remote_code)
     tokenizer.default_chat_options = settings.default_chat_template_kwargs

@@ -3,7 +3,7 @@
 from collections import Counter
 from dataclasses import dataclass
 from math import prod
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -13,7 +13,7 @@ from fuseplane.errors import CheckpointError, SettingsError
 from fuseplane.loading.architectures import choose_architecture, levels_of
 from fuseplane.loading.checkpoint import Checkpoint
 from fuseplane.loading.dummy import RandomSource
-from fuseplane.loading.files import gguf_models, open_model
+from fuseplane.loading.files import ADAPTER_CONFIG, gguf_models, is_adapter, open_model
 from fuseplane.loading.folder import Folder, ModelFiles
 from fuseplane.loading.generation import GenerationConfig, read_generation_config
 from fuseplane.loading.named import NamedStore, decoder_store, has_own_head
@@ -24,9 +24,11 @@ from fuseplane.models.config import Architecture, ModelConfig, TransformersConfi
 from fuseplane.models.pooling import Pooling
 from fuseplane.plugins import Plugins
 
+if TYPE_CHECKING:
+    from fuseplane.loading.peft import PeftAdapter
+
 _DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
 _STORED_DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
-_ADAPTER = "adapter_config.json"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,15 +40,23 @@ class ModelDescription(GenerationConfig):
     max_context: int
     checkpoint_format: CheckpointFormat | None
     pooling: Pooling | None = None  # if it gives embeddings or scores, and no text
+    adapter: "PeftAdapter | None" = None  # it is merged into the weights of `files`
+    is_untied: bool = False  # by that adapter: the output layer starts as a copy of the embedding
+
+    @property
+    def text_files(self) -> ModelFiles:
+        """Where the tokenizer is. An adapter may bring its own, often for another chat template."""
+        return self.adapter.files if self.adapter and self.adapter.files.find("tokenizer.json") else self.files
 
     def open_weights(self, load_format: str) -> Source:
         if load_format == "dummy":
             return RandomSource()
         checkpoint, config = Checkpoint(self.files), self.config
-        if isinstance(self.files, Folder) and self.files.find(_ADAPTER):
+        if isinstance(self.files, Folder) and self.files.find(ADAPTER_CONFIG):
             logger.warning("%s also holds an adapter, which is not applied; merge it into the weights", self.files.name)
         if not isinstance(config, TransformersConfig):
-            store = decoder_store(checkpoint, getattr(config, "tie_word_embeddings", False), config.names)
+            is_tied = self.is_untied or getattr(config, "tie_word_embeddings", False)
+            store = decoder_store(checkpoint, is_tied, config.names)
             store.unused -= {name for name in store.unused if name.startswith(config.unread_modules)}
         elif config.stored_types is not None:
             store = NamedStore(checkpoint, {}, checkpoint.names())
@@ -55,15 +65,21 @@ class ModelDescription(GenerationConfig):
 
             loaded = TransformersStore(self.files, checkpoint, config, self.dtype)
             store = NamedStore(loaded, {}, loaded.unexpected)
+        if self.adapter:
+            store = self.adapter.merged_into(store, config, self.is_untied)
         return CheckpointSource(store, self.architecture.stacking, self.checkpoint_format)
 
 
 def describe_model(settings: EngineSettings, plugins: Plugins, may_download_weights: bool = True) -> ModelDescription:
     """Opens the weights only where they decide what config.json leaves open."""
     files = open_model(settings.model, settings.revision, settings.download_dir, plugins)
+    adapter = None
+    if is_adapter(files):
+        from fuseplane.loading.peft import PeftAdapter
+
+        adapter = PeftAdapter(files)
+        files = adapter.open_base(settings.download_dir)
     if (stored := files.read_json("config.json")) is None:
-        if files.find(_ADAPTER):
-            raise CheckpointError(f"{files.name} is an adapter, with no config.json; merge it into its base model")
         if found_files := gguf_models(files.names()):
             raise CheckpointError(f"{files.name} holds GGUF files; choose one, as in {files.name}:{found_files[0]}")
         raise CheckpointError(f"{files.name} has no config.json; check that it names a transformers model")
@@ -100,6 +116,8 @@ def describe_model(settings: EngineSettings, plugins: Plugins, may_download_weig
     elif is_loaded and is_tied and (found := checkpoint()) and has_own_head(found, config.names):
         logger.warning("%s stores an lm_head that differs from its embedding, so they are not tied", files.name)
         config = config.model_copy(update={"tie_word_embeddings": False})
+    if is_untied := bool(adapter and adapter.unties(config, is_quantized=bool(quantized))):
+        config = config.model_copy(update={"tie_word_embeddings": False})
     dtype = _DTYPES.get(settings.dtype) or _named_dtype(levels) or _stored_dtype(checkpoint())
     return ModelDescription(
         files=files,
@@ -108,6 +126,8 @@ def describe_model(settings: EngineSettings, plugins: Plugins, may_download_weig
         dtype=dtype or (torch.bfloat16 if quantized else torch.float32),
         max_context=settings.max_model_len or config.max_context,
         checkpoint_format=checkpoint_format,
+        adapter=adapter,
+        is_untied=is_untied,
         **vars(generation),
     )
 
