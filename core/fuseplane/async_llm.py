@@ -92,13 +92,11 @@ class AsyncLLM:
         self, task: str | None, *inputs: Any, pooling_params: Any = None, request_id: str | None = None, **options: Any
     ) -> list[PoolingRequestOutput]:
         require_owner(self._pid)
-        pooler = self._thread.engine.inputs.pooler(task)
-        make: Any = pooler.score if task == "score" else pooler.encode
-        job = await asyncio.to_thread(make, *inputs, pooling_params, options)
-        for request in job.requests if request_id is not None else ():
-            request.request_id = request_id
+        job = await asyncio.to_thread(self._thread.engine.inputs.pooler(task).job, inputs, pooling_params, options)
+        for request in job.requests:
+            request.request_id = request.request_id if request_id is None else request_id
         await finish_requests(self._thread, job.requests)
-        return list(job.outputs())
+        return job.outputs()
 
     async def abort(self, request_id: str | Iterable[str]) -> None:
         """End every request with this id. Its last output has the finish reason "abort"."""

@@ -137,9 +137,7 @@ class LLM:
         **options: Any,
     ) -> list[PoolingRequestOutput]:
         """A pooling model's vector for each prompt, in order. Any field of `PoolingParams` is also a keyword."""
-        job = self.engine.inputs.pooler(pooling_task).encode(prompts, pooling_params, options)
-        self._take_turn(lambda engine: _run_requests(engine, job.requests, use_tqdm))
-        return job.outputs()
+        return self._pool(pooling_task, [prompts], pooling_params, use_tqdm, options)
 
     def embed(self, prompts: Prompt | Sequence[Prompt], **options: Any) -> list[PoolingRequestOutput]:
         """As `encode`. Each output has `outputs.embedding`."""
@@ -159,9 +157,7 @@ class LLM:
         **options: Any,
     ) -> list[PoolingRequestOutput]:
         """`outputs.score` for each document, with the one query or its own: a cross-encoder's, or else the cosine."""
-        job = self.engine.inputs.pooler("score").score(queries, documents, pooling_params, options)
-        self._take_turn(lambda engine: _run_requests(engine, job.requests, use_tqdm))
-        return job.outputs()
+        return self._pool("score", [queries, documents], pooling_params, use_tqdm, options)
 
     def get_tokenizer(self) -> Tokenizer:
         return self.engine.inputs.require_tokenizer("get_tokenizer")
@@ -222,6 +218,13 @@ class LLM:
         distinct = {repr(one): one for one in each}
         loaded = {key: self.engine.inputs.lora_for(one) for key, one in distinct.items()}
         return [loaded[repr(one)] for one in each]
+
+    def _pool(
+        self, task: str | None, inputs: list[Any], params: Pooled, use_tqdm: bool, options: dict[str, Any]
+    ) -> list[PoolingRequestOutput]:
+        job = self.engine.inputs.pooler(task).job(inputs, params, options)
+        self._take_turn(lambda engine: _run_requests(engine, job.requests, use_tqdm))
+        return job.outputs()
 
     def _take_turn(self, work: Callable[[LLMEngine], None]) -> None:
         """Ctrl-C can land between any two lines, even in a clean-up, so the next call cleans up too.

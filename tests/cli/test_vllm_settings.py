@@ -140,7 +140,7 @@ def test_the_flags_of_vllms_recipes_are_taken(read, line):
         ("-dcp 8", "no context parallelism"),
         ("--cpu-offload-gb 9", "weights stay on the device"),
         ("--logits_processors a:B", "no custom logits processors"),
-        ("--omni", "only models that generate text"),
+        ("--omni", "only models that take text"),
         ("--tool-server demo", "runs no tools"),
         ("--tokenizer-mode deepseek_v32", "chat encoder"),
         ("--reasoning-parser-plugin a.py", "reasoning_parser_plugin"),
@@ -177,7 +177,7 @@ def test_a_file_reads_alike_however_it_was_saved(read, encoding):
         (
             vllm.ENGINE_AND_SERVER,
             {"headless": "Off", "nnodes": "1", "logits_processors": [""]},
-            {"nnodes": 2, "task": "embed"},
+            {"nnodes": 2, "omni": True},
         ),
         (
             vllm.SAMPLING_FIELDS,

@@ -117,7 +117,7 @@ def test_the_package_raises_its_own_errors(client):
 
 
 def test_a_route_that_is_not_served(server):
-    assert_refused(server.ask("/v1/embeddings", {"input": "it"}), 404, "/v1/embeddings")
+    assert_refused(server.ask("/v1/images", {"input": "it"}), 404, "/v1/images")
     assert_refused(answer := server.ask(COMPLETIONS), 405, "GET")
     assert answer.headers["allow"] == "POST"
 

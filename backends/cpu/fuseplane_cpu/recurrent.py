@@ -15,7 +15,7 @@ from fuseplane_cpu.native import native_kernel, unless_one_format
 _MAX_TAPS = 16  # kMaxTaps in convolution.cpp
 
 
-def _states(states: States, layer: StateLayer) -> tuple[Any, ...]:
+def state_fields(states: States, layer: StateLayer) -> tuple[Any, ...]:
     """The fields of `States` in states.h."""
     slots = matrix(states.pool[:, layer.offset :])
     return slots, states.sources, states.targets, states.query_starts, states.seq_count
@@ -33,7 +33,7 @@ def _causal_conv(
 ) -> Instruction:
     parameters = floats(weight[:, 0].T), floats(bias)
     form = (x.shape[1], weight.shape[2], activates, FORMATS[x.dtype])
-    return Instruction("causal_conv", _states(states, layer), matrix(x), matrix(out), parameters, form)
+    return Instruction("causal_conv", state_fields(states, layer), matrix(x), matrix(out), parameters, form)
 
 
 def _scan(
@@ -46,7 +46,7 @@ def _scan(
     reads, (num_heads, depth, width) = activations[0], layer.shape
     sizes = (num_heads, num_heads * depth // reads.shape[1], depth, width, FORMATS[reads.dtype])
     fields = (*map(matrix, activations), *map(floats, parameters), *map(float, dt_limits))
-    return Instruction("scan", _states(states, layer), fields, sizes)
+    return Instruction("scan", state_fields(states, layer), fields, sizes)
 
 
 def _gated_delta_rule(

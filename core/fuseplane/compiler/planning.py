@@ -59,7 +59,7 @@ def make_plan(
         fp8=settings.kv_cache_dtype != "auto",
         state_layers=tuple(arguments_of(graph, StateLayer)),
     )
-    if not cache.layers:
+    if not (cache.layers or model.config.is_encoder):
         raise CheckpointError(f"{model.files.name} has no attention layer; choose a model with at least one")
     selector, stage = Selector(plugins, device, cache, settings), None
     if device.placement.pipeline.size > 1:

@@ -7,6 +7,7 @@ from pydantic import Field, PositiveInt, ValidationInfo, field_validator, model_
 from fuseplane.config import vllm
 from fuseplane.config.base import comma_separated, path_as_text
 from fuseplane.config.compilation import CompilationConfig, KernelConfig, nested_settings
+from fuseplane.config.pooler import PoolerConfig
 from fuseplane.config.speculative import SpeculativeConfig
 
 # What the renderer of a chat template takes, besides the template's own variables.
@@ -19,7 +20,7 @@ TEMPLATE_ARGUMENTS = {
 class EngineSettings(vllm.VllmSettings):
     absent: ClassVar = vllm.ENGINE_AND_SERVER
     absent_values: ClassVar = vllm.ENGINE_VALUES
-    renamed: ClassVar = {"device": "platform"}
+    renamed: ClassVar = {"device": "platform", "override_pooler_config": "pooler_config"}
 
     # The model.
     model: str = Field(min_length=1, description="a folder, or a name on the Hugging Face hub")
@@ -41,6 +42,16 @@ class EngineSettings(vllm.VllmSettings):
     trust_remote_code: bool = Field(False, description="allow code that comes with the checkpoint to run")
     model_impl: Literal["auto", "vllm", "transformers"] = Field(
         "auto", description="transformers runs even a built-in architecture on that backend; vllm is the same as auto"
+    )
+    runner: Literal["auto", "generate", "pooling"] = Field(
+        "auto", description="pooling gives embeddings or scores; by default an encoder or a model with such a head does"
+    )
+    convert: Literal["auto", "none", "embed", "classify"] = Field(
+        "auto", description="embed pools the hidden states, and classify then applies the checkpoint's head"
+    )
+    pooler_config: dict[str, Any] | None = Field(
+        None,
+        description="pooling_type (CLS, MEAN, MAX or LAST), use_activation and dimensions, in place of the model's",
     )
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = Field(
         "auto", description="type of weights, activations and cache; auto is the checkpoint's"
@@ -194,6 +205,19 @@ class EngineSettings(vllm.VllmSettings):
     def _group_or_mode(cls, value: Any) -> Any:
         value = nested_settings(value)
         return {"mode": value} if isinstance(value, int) else value
+
+    @model_validator(mode="before")
+    @classmethod
+    def _task(cls, values: Any) -> Any:
+        if not isinstance(values, dict) or "task" not in values:
+            return values
+        return vllm.task_settings(values["task"]) | {name: one for name, one in values.items() if name != "task"}
+
+    @field_validator("pooler_config", mode="before")
+    @classmethod
+    def _pooler(cls, value: Any) -> Any:
+        value = PoolerConfig(**value) if isinstance(value, dict) else value
+        return value.model_dump(exclude_none=True) if isinstance(value, PoolerConfig) else value
 
     @field_validator("speculative_config")
     @classmethod

@@ -66,6 +66,8 @@ def add_vllm_flags(parser: argparse.ArgumentParser) -> None:
         flags = *_SHORT_FLAGS.get(name, []), "--" + name.replace("_", "-")
         group.add_argument(*flags, dest=name, help=argparse.SUPPRESS, **form)
     group.add_argument("--device", dest="platform", help=argparse.SUPPRESS)
+    group.add_argument("--task", help=argparse.SUPPRESS)
+    group.add_argument("--override-pooler-config", type=json_value, help=argparse.SUPPRESS)
 
 
 def flag_fields(model: type[Settings]) -> dict[str, FieldInfo]:

@@ -107,8 +107,7 @@ ENGINE_AND_SERVER = {
     ),
     **_flags("cpu-offload-gb=", "weights stay on the device; use quantization or tensor_parallel_size to make room"),
     **_flags("default-mm-loras= enable-tower-connector-lora", "only adapters of a text model are served"),
-    **_flags("task= runner= convert=", "only models that generate text are served", "auto", "generate"),
-    **_flags("pooler-config= io-processor-plugin= omni", "only models that generate text are served"),
+    **_flags("io-processor-plugin= omni", "only models that take text are served"),
     # Mistral's own files are another copy of the model whose files in transformers' format lie beside them.
     **_flags("config-format=", "only transformers' config.json is read", "auto", "hf", "mistral"),
     **_flags(
@@ -221,6 +220,12 @@ GENERATION_FIELDS = {
     **_names("prompt echo", "use /v1/completions"),
     **_names("messages tools documents top_logprobs", "use /v1/chat/completions", 0),
 }
+POOLING_FIELDS = {
+    **_names("messages", "send the texts as input"),
+    **_names("instruction prompt", "use prompt_name, or put it in the text"),
+    **_names("max_tokens_per_doc max_tokens_per_query max_chunks_per_doc", "use truncate_prompt_tokens", 0),
+    **_names("rank_fields late_chunking mm_processor_kwargs", _LEAVE_OUT, {}),
+}
 NESTED_FIELDS = {
     "structured_outputs": {
         **_names("structural_tag", "use grammar"),
@@ -238,6 +243,11 @@ OP_NAMES = {
     **dict.fromkeys(("unified_mla_attention", "unified_mla_attention_with_output"), "latent_attention"),
     **dict.fromkeys(("unified_kv_cache_update", "unified_mla_kv_cache_update"), "write_kv"),
 }
+_TASKS = {
+    "auto": "auto",
+    "generate": "generate",
+    **dict.fromkeys(("embed", "embedding", "classify", "score"), "pooling"),
+}
 _VALUES: dict[str, dict[str, Any]] = {
     "dtype": {"half": "float16", "float": "float32", "bf16": "bfloat16", "fp16": "float16", "fp32": "float32"},
     "load_format": dict.fromkeys(("hf", "fastsafetensors", "instanttensor", "runai_streamer"), "auto"),
@@ -252,6 +262,13 @@ _VALUES: dict[str, dict[str, Any]] = {
 def translated(name: str, value: Any) -> Any:
     """Our spelling of a setting's value."""
     return _VALUES[name].get(str(value), value)
+
+
+def task_settings(task: Any) -> dict[str, str]:
+    """vLLM's older `task` is `runner` and `convert` in one."""
+    if (runner := _TASKS.get(str(task or "auto"))) is None:
+        raise ValueError(f"task={task!r:.60} is not supported by Fuseplane; use {', '.join(_TASKS)}")
+    return {"runner": runner} | ({"convert": task} if task in ("embed", "classify") else {})
 
 
 def count(value: Any) -> Any:

@@ -44,6 +44,7 @@ class _InFlightBatch:
     num_samples: list[int]  # for each of those
     scored: list[tuple[Generation | None, range]]  # prompt positions, whose rows of logits follow the sampled ones
     tokens: Results[int]
+    pooled: Iterable[NDArray[np.float32]] = ()  # a pooling model's vector for each row
     # Each comes with its row.
     logprobs: Iterable[tuple[int, Logprobs]] = ()
     hidden_states: Iterable[tuple[int, NDArray[np.float32]]] = ()
@@ -144,6 +145,9 @@ class Engine:
         data = step_data(batch, samplers, self._table_rows, self._settings.block_size)
         if self._settings.enable_lora:
             data = self._loras.add_to(data, batch)
+        if self.model.config.is_encoder:  # every chunk is a whole prompt
+            types = (one.request.token_type_ids or [0] * len(one.token_ids) for one in sampled)
+            data.columns["token_type_ids"] = list(chain.from_iterable(types))
         return self.runner.execute(data._replace(head=head) if head else data)
 
     def wake(self) -> None:
@@ -203,7 +207,9 @@ class Engine:
         counts = [chunk.samples for chunk in batch.chunks if chunk.samples]
         scored = [(cast(Generation, chunk.sequence), chunk.scored) for chunk in batch.chunks if chunk.scored]
         started = _InFlightBatch(batch, [*sampled], counts, [*scored], tokens)
-        if (scored or any(map(_reads_outputs, sampled))) and not batch.is_deferred:
+        if self.model.pooling and sampled:
+            started.pooled = self.runner.read("logits", range(len(sampled)))
+        elif (scored or any(map(_reads_outputs, sampled))) and not batch.is_deferred:
             self._start_reading(started)
         return started
 
@@ -235,7 +241,7 @@ class Engine:
     def _update_from_output(self, batch: _InFlightBatch) -> list[Update]:
         updates: list[Update] = []
         tokens, logprobs, hidden_states = list(batch.tokens), dict(batch.logprobs), dict(batch.hidden_states)
-        now, row = time.monotonic(), 0
+        pooled, now, row = list(batch.pooled), time.monotonic(), 0
         if batch.scored or NO_TOKEN in tokens:
             for broken in _record_scores(batch, logprobs) | _without_tokens(batch, tokens):
                 updates += self._contain(broken, batch, now)
@@ -251,7 +257,7 @@ class Engine:
                         logprobs=[logprobs[own] for own in rows] if row in logprobs else None,
                         hidden_states=[hidden_states[own].tolist() for own in rows] if row in hidden_states else None,
                     )
-                updates.append(update)
+                updates.append(update._replace(pooled=pooled[row]) if pooled else update)
                 if one.finish_reason:
                     ended.append(one)
             row += count

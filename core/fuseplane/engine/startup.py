@@ -81,7 +81,7 @@ def _log(engine: Engine) -> None:
     logger.info(
         "memory: %s of weights, up to %s for a step, up to %s of cache (%d tokens)",
         *map(format_bytes, (memory.weight_bytes, memory.step_bytes, memory.num_blocks * memory.bytes_per_block)),
-        memory.num_blocks * plan.cache.block_size,
+        memory.num_blocks * plan.cache.block_size if plan.cache.layers else 0,
     )
     if memory.num_state_slots:
         logger.info(

@@ -67,17 +67,15 @@ class Pooler:
         self._has_types = getattr(model.config, "type_vocab_size", 1) > 1
         self._frame = cache(lambda count: inputs.require_tokenizer("a text prompt").frame(count))
 
-    def encode(self, prompts: Any, given: Any, options: Mapping[str, Any]) -> Job:
-        prompts = listed(prompts)
-        each, extras = self._params(given, options, len(prompts))
-        return self._job([(prompt,) for prompt in prompts], each, extras)
-
-    def score(self, queries: Any, documents: Any, given: Any, options: Mapping[str, Any]) -> Job:
-        """One query goes with every document, and several go with one each."""
-        queries, documents = listed(queries), listed(documents)
+    def job(self, inputs: Sequence[Any], given: Any, options: Mapping[str, Any]) -> Job:
+        """`inputs` has the prompts, or else the queries and the documents. One query goes with every document."""
+        *asked, documents = map(listed, inputs)
+        each, extras = self._params(given, options, len(documents))
+        if not asked:
+            return self._job([(prompt,) for prompt in documents], each, extras)
+        (queries,) = asked
         if len(queries) not in (1, len(documents)):
             raise RequestError(f"{len(documents)} documents have {len(queries)} queries; give one, or one each")
-        each, extras = self._params(given, options, len(documents))
         pairs = [(index % len(queries), index) for index in range(len(documents))]
         if self._pooling.labels:
             return self._job([(queries[query], documents[document]) for query, document in pairs], each, extras)

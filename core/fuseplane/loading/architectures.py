@@ -18,6 +18,7 @@ from fuseplane.plugins import Plugins
 
 # Any model reads these, though few config classes list them.
 _COMMON_KEYS = {"architectures", "model_type", "dtype", "torch_dtype", "quantization_config", "eos_token_id"}
+_COMMON_KEYS |= {"num_labels", "is_matryoshka", "matryoshka_dimensions", "sentence_transformers"}
 _ROPE_KEYS = {*ROPE_KEYS, "rope_theta", "partial_rotary_factor", "original_max_position_embeddings"}
 # Keys whose effect in transformers no dry run can see, with the values at which they have none.
 _REFUSED: dict[str, tuple[Any, ...]] = {
@@ -72,6 +73,8 @@ def choose_architecture(
                 cause = describe(error, architecture.config)
                 raise CheckpointError(f"in {files.name}'s config.json, {cause}") from None
             reason = f"{'.'.join(map(str, problem['loc']))}={problem['input']!r:.60} is not built in"
+            if architecture.config.is_encoder and not values.get("is_decoder"):
+                raise CheckpointError(f"in {files.name}'s config.json, {reason}; choose another encoder") from None
     config = transformers_config.read_config(files, raw, reason, settings.trust_remote_code)
     if not architecture:
         _check_overrides(

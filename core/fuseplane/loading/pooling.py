@@ -31,6 +31,7 @@ _MODE_KEYS = {
 _FUNCTIONS = {"Identity": "identity", "Tanh": "tanh", "ReLU": "relu", "GELU": "gelu"}
 _SCORE_FUNCTIONS: dict[str, Any] = {"Identity": "identity", "Sigmoid": "sigmoid", "Softmax": "softmax"}
 _PROBLEMS = {"regression": "Identity", "multi_label_classification": "Sigmoid"}
+_SETTINGS = ("sentence_bert_config.json", "config_sentence_transformers.json")
 _ORDER = re.compile(r"Transformer( Pooling( Dense)*( Normalize)?)?")
 _OTHER_HEADS = ("lm_head.", "cls.", "pooler.", "embeddings.token_type_ids")
 _Part = TypeVar("_Part", bound=BaseModel)
@@ -70,8 +71,6 @@ class _DenseModule(_File):
 
 
 class _Sentences(_File):
-    """sentence_bert_config.json and config_sentence_transformers.json."""
-
     max_seq_length: PositiveInt | None = None
     do_lower_case: bool = False
     prompts: dict[str, str | None] = {}
@@ -113,9 +112,8 @@ def describe_pooling(files: ModelFiles, raw: dict[str, Any], config: Any, settin
     if settings.speculative_config:
         raise SettingsError(f"{files.name} generates no text to speculate on; leave out speculative_config")
 
-    names = ("sentence_bert_config.json", "config_sentence_transformers.json")
-    values = {key: value for name in names if modules for key, value in (files.read_json(name) or {}).items()}
-    own, head = _parse(_Sentences, files, " or ".join(names), values), _parse(_Head, files, "config.json", raw)
+    values = {key: value for name in _SETTINGS if modules for key, value in (files.read_json(name) or {}).items()}
+    own, head = _parse(_Sentences, files, " or ".join(_SETTINGS), values), _parse(_Head, files, "config.json", raw)
     _check_text_settings(files, own)
     pooling = Pooling(
         modes=("first" if config.is_encoder else "last",),
@@ -134,6 +132,16 @@ def describe_pooling(files: ModelFiles, raw: dict[str, Any], config: Any, settin
     for module in () if classifies else modules[1:]:
         pooling = _with_module(pooling, files, module, given.pooling_type)
     return _overridden(pooling, given)
+
+
+def module_files(files: ModelFiles, with_weights: bool) -> list[str]:
+    """Those of sentence-transformers that decide the results, if they exist."""
+    own = {"Pooling": ["config.json"], "Dense": ["config.json", *["model.safetensors"] * with_weights]}
+    return [
+        "modules.json",
+        *_SETTINGS,
+        *(f"{one.path}/{name}" for one in _modules(files) for name in own.get(one.kind, ())),
+    ]
 
 
 def _modules(files: ModelFiles) -> list[_Module]:

@@ -95,7 +95,8 @@ def _unknown(files: ModelFiles, name: str, raw: Mapping[str, Any]) -> Checkpoint
     lack = "has no causal language model" if is_known(kind) else "knows no model"
     return CheckpointError(
         f"{files.name} is a {name}, which is not a decoder-only language model that is built in, "
-        f"and transformers {lack} of model_type {kind!r:.60}; choose another model, or upgrade transformers"
+        f"and transformers {lack} of model_type {kind!r:.60}; choose another model, or upgrade transformers. "
+        "The encoders that are built in are BERT, RoBERTa and XLM-R"
     )
 
 

@@ -6,15 +6,16 @@ from collections.abc import AsyncGenerator, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing, contextmanager
 from functools import cached_property, partial
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
-from fuseplane.async_llm import AsyncLLM, run_requests
+from fuseplane.async_llm import AsyncLLM, finish_requests, run_requests
 from fuseplane.errors import RequestError
 from fuseplane.inputs import Prompt
 from fuseplane.outputs import RequestOutputKind
 from fuseplane.serving.adapters import Adapters
 from fuseplane.serving.bodies import validate
 from fuseplane.serving.errors import ApiError, as_api_errors, dead_engine, full_queue
+from fuseplane.serving.pooling import ROUTES, PoolingRequest
 from fuseplane.serving.prompts import chat_prompt, listed_prompts, sampling_params
 from fuseplane.serving.protocol import (
     ChatRequest,
@@ -35,13 +36,26 @@ from fuseplane.serving.translation.responses_reply import ResponsesReply
 from fuseplane.serving.translation.responses_request import ResponsesRequest
 from fuseplane.serving.translation.store import ResponseStore
 
+if TYPE_CHECKING:
+    from fuseplane.frontend.pooling import Job
+    from fuseplane.frontend.request import Request
+
 MAX_CHOICES = 2048  # prompts times n
+_BYTES_PER_VALUE = 64  # of an embedding: as a Python float, and as text
 _FEW_TOKENS = 16  # their logprobs are written out on the event loop
 # Each can bring a grammar, or a long conversation.
 _SLOW_FIELDS = ("response_format", "structured_outputs", "tools", "text", "output_config", "previous_response_id")
 _T = TypeVar("_T")
-_Reply = TypeVar("_Reply", Reply, TranslatedReply)
 _Request = TypeVar("_Request", bound=ModelRequest)
+
+
+class PooledReply(NamedTuple):
+    body: PoolingRequest
+    job: "Job"
+    requests: "list[Request]"
+
+
+_Reply = TypeVar("_Reply", Reply, TranslatedReply, PooledReply)
 
 
 class Api:
@@ -67,6 +81,8 @@ class Api:
         """The whole response. `seed` is for a request that has none; its further prompts count up from there."""
         if isinstance(body, dict) and body.get("stream") is True:
             raise ApiError("a stream needs a connection; leave out stream", param="stream")
+        if url in ROUTES:
+            return await self.pooled(await self.prepare_pooled(url, body), dict)
         reply = await (self.prepare_translated if url == "/v1/responses" else self.prepare)(url, body)
         for index, request in enumerate(reply.requests):
             if request.params.seed is None:
@@ -77,7 +93,7 @@ class Api:
         """Checks all that can be checked. Pass the reply to `whole` or `stream` before awaiting anything else."""
         makers = {"/v1/completions": self._completion, "/v1/chat/completions": self._chat}
         if url not in makers:
-            raise ApiError(f"{url!r:.60} is not served; use {', '.join(makers)} or /v1/responses", 404)
+            raise ApiError(f"{url!r:.60} is not served; use {', '.join((*makers, *ROUTES))} or /v1/responses", 404)
         return await self._prepare(partial(makers[url], tenant), body, is_large)
 
     async def prepare_translated(self, url: str, body: Any, is_large: bool = False, tenant: int = 0) -> TranslatedReply:
@@ -85,10 +101,28 @@ class Api:
         make = {"/v1/responses": self._response, "/v1/messages": self._message}[url]
         return await self._prepare(partial(make, tenant), body, is_large)
 
-    async def _prepare(self, make: Callable[[Any], _Reply], body: Any, is_large: bool) -> _Reply:
+    async def prepare_pooled(self, url: str, body: Any, is_large: bool = False, tenant: int = 0) -> PooledReply:
+        """The same for embeddings, labels and scores. Pass the reply to `pooled`."""
+        return await self._prepare(partial(self._pooled, ROUTES[url], tenant), body, is_large, ROUTES[url].count)
+
+    async def pooled(self, reply: PooledReply, write: Callable[[Json], _T]) -> _T:
+        """`write` takes the response, off the event loop, for it may hold millions of numbers."""
+        pooling, name = self._engine.model.pooling, reply.body.model or self.names[0]
+        assert pooling
+        with as_api_errors():
+            await finish_requests(self.thread, reply.requests)
+            return await asyncio.to_thread(lambda: write(reply.body.reply(name, reply.job.outputs(), pooling.labels)))
+
+    async def _prepare(
+        self,
+        make: Callable[[Any], _Reply],
+        body: Any,
+        is_large: bool,
+        count: Callable[[Json], int] = lambda fields: len(listed_prompts(fields.get("prompt"))),
+    ) -> _Reply:
         arrival_time, fields = time.monotonic(), body if isinstance(body, dict) else {}
         self.check_health()
-        with self._reserved(len(listed_prompts(fields.get("prompt")))):
+        with self._reserved(count(fields)):
             is_slow = is_large or any(fields.get(name) for name in _SLOW_FIELDS)
             reply = await self.work(make, body, is_slow=is_slow)
         for request in reply.requests:
@@ -185,6 +219,8 @@ class Api:
             self._num_reserved -= count
 
     def _read(self, model: type[_Request], given: Any) -> _Request:
+        if issubclass(model, GenerationRequest | TranslatedRequest):
+            self._inputs.require_task("generate")
         body = validate(model, given)
         if body.model:
             self.check_name(body.model)
@@ -215,6 +251,23 @@ class Api:
         repeats_prompt = body.echo or body.return_token_ids or body.prompt_logprobs is not None
         limit_reply(requests, self._max_reply_bytes, repeats_prompt)
         return TextReply(body, requests, body.model or self.names[0], self._engine.tokenizer)
+
+    def _pooled(self, kind: type[PoolingRequest], tenant: int, given: Any) -> PooledReply:
+        pooler, body = self._inputs.pooler(kind.task), self._read(kind, given)
+        inputs, pooling = body.inputs(), self._engine.model.pooling
+        assert pooling
+        if len(inputs[-1]) > MAX_CHOICES:
+            raise ApiError(f"the request has more than {MAX_CHOICES} inputs; send fewer")
+        if kind.task != "score" and len(inputs[0]) * pooling.width * _BYTES_PER_VALUE > self._max_reply_bytes:
+            remedy = "send fewer inputs, or raise --max-reply-bytes"
+            raise ApiError(f"the reply would take more than {self._max_reply_bytes} bytes; {remedy}")
+        options = {
+            "cache_salt": _salt(tenant, body),
+            "priority": body.priority,
+            "lora": self.adapters.named(body.model),
+        }
+        job = pooler.job(inputs, body.params(), options)
+        return PooledReply(body, job, job.requests)
 
     def _response(self, tenant: int, given: Any) -> TranslatedReply:
         body, earlier = self._read(ResponsesRequest, given), []
@@ -273,7 +326,7 @@ class Api:
         return {"prompt": given, "prompt_token_ids": tokenizer.encode(given, False, limit=limit)}
 
 
-def _salt(tenant: int, body: GenerationRequest) -> str:
+def _salt(tenant: int, body: GenerationRequest | PoolingRequest) -> str:
     """A tenant is the index of an API key. Tenants share no cache."""
     return f"{tenant} {body.cache_salt or ''}"
 

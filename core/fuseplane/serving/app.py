@@ -15,6 +15,7 @@ from fuseplane.serving.bodies import parse_json, to_json
 from fuseplane.serving.errors import ApiError, as_api_errors
 from fuseplane.serving.middleware import Middleware, error_response
 from fuseplane.serving.openapi import describe, finish_document
+from fuseplane.serving.pooling import ROUTES
 from fuseplane.serving.protocol import (
     ChatRequest,
     CompletionRequest,
@@ -122,6 +123,14 @@ def make_app(service: Service, settings: ServerSettings) -> FastAPI:
         if reply.is_streamed:
             return EventStream(reply.stream(api.thread))
         return _json(await reply.whole(api.thread))
+
+    async def pool(request: Request) -> Response:
+        api = await service.ready()
+        prepare = partial(api.prepare_pooled, request.scope["path"], tenant=request.scope["tenant"])
+        return await api.pooled(await with_body(request, prepare), _json)
+
+    for path, kind in ROUTES.items():
+        app.post(path, name=kind.task, **describe(kind, kind.__name__.replace("Request", "Response")))(pool)
 
     @app.get("/v1/responses/{response_id}", **describe(None, "Response"))
     async def get_response(request: Request, response_id: str) -> Response:

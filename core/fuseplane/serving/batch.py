@@ -22,6 +22,14 @@ from fuseplane.serving.settings import ApiSettings
 # Finished rows wait for the earlier ones. Past these limits, no request starts until the earliest has finished.
 MAX_WAITING_ROWS = 4096
 MAX_WAITING_BYTES = 64 << 20
+# A request without an envelope goes to the route of the first of these fields that it has.
+_PLAIN_ROUTES = {
+    "messages": "/v1/chat/completions",
+    "prompt": "/v1/completions",
+    "input": "/v1/embeddings",
+    "query": "/v1/rerank",
+    **dict.fromkeys(("queries", "text_1"), "/score"),
+}
 
 
 def answer_batch(llm: AsyncLLM, settings: ApiSettings, requests: BatchInput, output: BatchOutput) -> None:
@@ -140,5 +148,5 @@ def _route(fields: dict[str, Any]) -> tuple[str, Any]:
         if not isinstance(body, dict):
             raise ApiError("the envelope's body is missing, or is not an object; put the request there", param="body")
     if url is None:
-        url = "/v1/completions" if body.get("messages") is None else "/v1/chat/completions"
+        url = next((route for name, route in _PLAIN_ROUTES.items() if body.get(name) is not None), "/v1/completions")
     return str(url), body

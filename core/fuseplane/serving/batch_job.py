@@ -18,6 +18,7 @@ _SETTINGS = (
     *("load_format", "kv_cache_dtype", "max_model_len", "hf_overrides", "generation_config", "seed"),
 )
 _IF_CHANGED = {
+    *("runner", "convert", "pooler_config"),
     "tool_call_parser",
     "reasoning_parser",
     "default_chat_template_kwargs",
@@ -48,6 +49,10 @@ def files_digest(settings: EngineSettings, model: ModelFiles, tokenizer: ModelFi
             adapter_paths += () if settings.skip_tokenizer_init else _find(settings, model, tokenizer_files.FILES)
         adapter_paths += (path for files in adapters for path in PeftAdapter(files).paths)
     paths = list(_find(settings, model, _MODEL_FILES))
+    if settings.runner != "generate" and model.find("modules.json"):
+        from fuseplane.loading.pooling import module_files
+
+        paths += filter(None, map(model.find, module_files(model, settings.load_format != "dummy")))
     if settings.load_format != "dummy" and paths:  # a folder with no config gets the engine's own error
         paths += find_shards(model)
     paths += dict.fromkeys(path for files in (model, tokenizer) if files.container for path in files.container.paths)

@@ -7,11 +7,12 @@ from pydantic import BaseModel
 from pydantic.json_schema import models_json_schema
 
 from fuseplane.serving import protocol
+from fuseplane.serving.pooling import ROUTES
 from fuseplane.serving.translation.messages_request import CountTokensRequest, MessagesRequest
 from fuseplane.serving.translation.responses_request import ResponsesRequest
 
 _Schema = dict[str, Any]
-_TEXT, _INTEGER = {"type": "string"}, {"type": "integer"}
+_TEXT, _INTEGER, _NUMBER = {"type": "string"}, {"type": "integer"}, {"type": "number"}
 _MAYBE_TEXT, _MAYBE_OBJECT = {"type": ["string", "null"]}, {"type": ["object", "null"]}
 
 
@@ -35,7 +36,16 @@ def _completion(kind: str, **own: _Schema) -> _Schema:
     return _object(id=_TEXT, object={"const": kind}, created=_INTEGER, model=_TEXT, choices=_list(choice), usage=usage)
 
 
+def _pooled(name: str = "data", **entry: _Schema) -> _Schema:
+    usage = _object(prompt_tokens=_INTEGER, total_tokens=_INTEGER)
+    return _object(id=_TEXT, model=_TEXT, usage=usage, **{name: _list(_object(index=_INTEGER, **entry))})
+
+
 _RESPONSES = {
+    "EmbeddingResponse": _pooled(embedding={"anyOf": [_list(_NUMBER), _TEXT]}),
+    "ClassifyResponse": _pooled(label=_TEXT, probs=_list(_NUMBER), num_classes=_INTEGER),
+    "ScoreResponse": _pooled(score=_NUMBER),
+    "RerankResponse": _pooled("results", relevance_score=_NUMBER),
     "Completion": _completion("text_completion", text=_TEXT),
     "ChatCompletion": _completion("chat.completion", message=_object(role={"const": "assistant"}, content=_MAYBE_TEXT)),
     "Response": _object(
@@ -90,7 +100,7 @@ def describe(request: type[BaseModel] | None, response: str | None) -> dict[str,
 def finish_document(app: FastAPI, has_key: bool) -> None:
     """Adds what the routes refer to. FastAPI keeps the document, and serves it as changed here."""
     document = app.openapi()
-    modes: Any = [(model, "validation") for model in _REQUESTS]
+    modes: Any = [(model, "validation") for model in (*_REQUESTS, *dict.fromkeys(ROUTES.values()))]
     if "/v1/load_lora_adapter" in document["paths"]:
         modes += [(protocol.LoadLoraRequest, "validation"), (protocol.UnloadLoraRequest, "validation")]
     _, requests = models_json_schema(modes, ref_template=_named("{model}")["$ref"])

@@ -151,6 +151,9 @@ class Server:
 async def _warm_up(llm: "AsyncLLM") -> None:
     """Builds whatever is built on first use: a step in each token range, and each way of sampling."""
     engine = llm._thread.engine
+    if engine.model.pooling:
+        await anext(llm.encode({"prompt_token_ids": [0]}))
+        return
     longest = min(engine.model.max_context, engine.core.info.cache_tokens) - 2
     greedy = SamplingParams(temperature=0, max_tokens=2, seed=0, ignore_eos=True, detokenize=False)
     sampled = greedy.model_copy(

@@ -87,11 +87,17 @@ class Case:
     lora_rank: int = 0  # if not 0, the most that the adapters of its three slots have
     picks_experts: bool = True  # otherwise each token weighs them all
     picks_tokens: bool = True  # otherwise sparse attention's top-k holds any context
+    pooling_type: str | None = None  # if it pools
+    hidden_act: str = "gelu"  # of an encoder
+
+    @property
+    def is_generated(self) -> bool:
+        return self.family in (*FAMILIES, "Bert")
 
     def __str__(self) -> str:
         scheme = [] if self.scheme == "16" else [self.scheme]
         scheme += [f"LoRA of rank {self.lora_rank}"] if self.lora_rank else []
-        size = [f"{self.size} sizes"] if self.family in FAMILIES else []
+        size = [f"{self.size} sizes"] if self.is_generated else []
         cache = f"{'FP8 ' * self.fp8_cache}blocks of {self.block_size}"
         return f"{self.family} ({', '.join([self.dtype, *scheme, *size, cache])})"
 
@@ -108,6 +114,11 @@ class Case:
         plain, latent = _odd_sizes(seed) if self.size == "odd" else _SIZES[self.size]
         values: dict[str, Any] = dict(zip((*_WIDTHS, *_LATENT_WIDTHS), (*plain, *latent), strict=True))
         values["vocab_size"] = 32000 if self.size == "full" else VOCAB_SIZE
+        if self.family == "Bert":  # with CLS it is a classifier
+            name = "BertForSequenceClassification" if self.pooling_type == "CLS" else "BertModel"
+            values |= {"hidden_size": values["num_attention_heads"] * values["head_dim"], "num_hidden_layers": 1}
+            values |= {"max_position_embeddings": MAX_TOKENS, "hidden_act": self.hidden_act}
+            return values | {"architectures": [name], "model_type": "bert"}
         values["moe_intermediate_size"] = {"odd": 48, "full": 768}.get(self.size, 128)
         if self.family == "GptOss":  # as in the real one, no kernel's multiple divides the hidden size
             values["hidden_size"] += 64
@@ -176,6 +187,17 @@ def _every_case() -> list[Case]:
 
 
 CASES = tuple(_every_case())
+# For the ops that only encoders and pooling have. A decoder's pooling keeps a state.
+POOLING_CASES = (
+    Case("Bert", dtype="float32", size="odd", pooling_type="CLS"),
+    Case("Bert", dtype="float16", size="odd", pooling_type="MAX", hidden_act="gelu_new"),
+    Case("Llama", dtype="float32", size="odd", pooling_type="MEAN"),
+    Case("Bert", pooling_type="MEAN"),
+    Case("Bert", dtype="float32", pooling_type="MEAN", hidden_act="relu"),
+    Case("Llama", pooling_type="MAX"),
+    Case("Llama", dtype="float16", pooling_type="CLS"),
+    Case("Bert", size="wide", pooling_type="CLS"),
+)
 LORA_CASES = (
     Case("Llama", dtype="float32", size="odd", lora_rank=5),
     Case("Qwen3Moe", dtype="float16", size="odd", lora_rank=40),

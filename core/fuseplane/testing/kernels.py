@@ -77,7 +77,8 @@ def _compare_parts(ours: Rig, found: Found, allows: Callable[[Spans], bool], who
         # What attention finds in the cache counts only if attention is itself invariant.
         return results[: len(found.site.outputs)] if ours.pages and not found.attention.is_invariant else results
 
-    same_in_any_step(run, allows)(whole)
+    is_never_chunked = "sequences" in found.site.args and not ours.slots  # an encoder's
+    same_in_any_step(run, lambda part: allows(part) and (not is_never_chunked or set(part) <= set(whole)))(whole)
 
 
 def _stands_on_invariants(found: Found) -> bool:

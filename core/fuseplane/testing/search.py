@@ -12,7 +12,7 @@ from fuseplane.compiler.selection import REFERENCE
 from fuseplane.compiler.target import Target
 from fuseplane.config.compilation import FUSION_FLAGS
 from fuseplane.graph import op_nodes
-from fuseplane.testing.cases import LORA_CASES, Case
+from fuseplane.testing.cases import LORA_CASES, POOLING_CASES, Case
 from fuseplane.testing.outcome import Skipped, Unreached
 from fuseplane.testing.subject import Subject, Variation
 from fuseplane.worker.harness import Failed
@@ -138,6 +138,8 @@ def _rounds(subject: Subject, op: ops.Op | None) -> Iterator[Iterable[tuple[Case
     is_collective = op is not None and "group" in op.reference.__annotations__
     if op is ops.lora:
         yield product(LORA_CASES, usual)
+    elif op in (ops.activate, ops.encoder_attention, ops.pool):
+        yield product([*(case for case in subject.cases if not case.is_generated), *POOLING_CASES], usual)
     elif not is_collective:
         yield from (product(subject.cases, [variation]) for variation in usual)
         yield ((case, one) for case in subject.few_cases for base in usual for one in _others(subject, case, base))

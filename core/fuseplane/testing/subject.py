@@ -22,7 +22,7 @@ from fuseplane.config import EngineSettings
 from fuseplane.errors import CheckpointError, SettingsError
 from fuseplane.loading.description import describe_model
 from fuseplane.plugins import Plugins
-from fuseplane.testing.cases import CASES, DTYPES, FAMILIES, FEW, MAX_SEQS, MAX_TOKENS, Case
+from fuseplane.testing.cases import CASES, DTYPES, FEW, MAX_SEQS, MAX_TOKENS, Case
 from fuseplane.testing.outcome import NeedsTwoRanks, Skipped
 from fuseplane.testing.settings import CheckSettings
 
@@ -122,7 +122,10 @@ class Subject:
 
     def engine_settings(self, case: Case) -> dict[str, Any]:
         return {
-            "model": self.write_model(case.config(self.settings.seed)) if case.family in FAMILIES else case.family,
+            "model": self.write_model(case.config(self.settings.seed)) if case.is_generated else case.family,
+            **(
+                {"runner": "pooling", "pooler_config": {"pooling_type": case.pooling_type}} if case.pooling_type else {}
+            ),
             "platform": self.device.platform,
             "emulate": self.settings.emulate or False,
             "without": self.settings.without,
@@ -146,7 +149,7 @@ class Subject:
             try:
                 self._plans[case, variation] = plan_for(given, _varied(self.plugins, variation), device)
             except (SettingsError, CheckpointError):
-                if case.family not in FAMILIES and variation == Variation():
+                if not case.is_generated and variation == Variation():
                     raise
                 self._plans[case, variation] = None
         return self._plans[case, variation]

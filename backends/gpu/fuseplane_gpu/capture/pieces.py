@@ -12,7 +12,8 @@ from fuseplane.backend import LOGIT_ROWS, Call, CUDAGraphMode, Program, Slot, Wr
 from fuseplane_gpu.capture.capturer import Capturer, Work
 from fuseplane_gpu.capture.padding import Padding, attends, padding_writes
 
-_READ_THE_HOST = ("sample", "experts")  # their references do, as do those of all ops with recurrent state
+_READ_THE_HOST = ("sample", "experts")  # their references do, as do those of all ops that take one of these
+_STEP_OBJECTS = {"states", "sequences"}
 Values = dict[Slot, Tensor]
 
 
@@ -112,9 +113,12 @@ def _marked(program: Program, padding: Padding) -> Iterator[tuple[bool, Call]]:
     is_left_out = False
     for call in program.calls:
         if not call.is_view:
-            is_left_out = (
+            is_left_out = bool(
                 (not padding.captures_attention if attends(call.site.op) else splits and call.is_split)
-                or (call.kernel == "reference" and (call.site.op in _READ_THE_HOST or "states" in call.site.args))
+                or (
+                    call.kernel == "reference"
+                    and (call.site.op in _READ_THE_HOST or _STEP_OBJECTS & call.site.args.keys())
+                )
                 # Outside decode, the tokens do not tell how many rows of logits there are.
                 or (not padding.is_decode and any(slot.spec.rows == LOGIT_ROWS for slot in call.outputs))
             )

@@ -127,7 +127,7 @@ def _causal_conv(
     form = ConvForm(num_channels, taps, power_of_two(taps), activates, *tile, power_of_two(most_seqs))
     most_tiles = min(len(x), most_seqs + len(x) // form.height)
     conv_kernel[_grid(runtime, ceil_div(num_channels, form.width), most_tiles, _LIGHT_PROGRAMS)](
-        *(rows_of(x), weight.contiguous(), bias, out, _slots(states, layer), form),
+        *(rows_of(x), weight.contiguous(), bias, out, slots_of(states, layer), form),
         num_warps=_CONV_WIDTH // 8 // runtime.device.warp_size,  # so that a thread has all taps of its channels
     )
     return out
@@ -138,7 +138,7 @@ def _job(query: Tensor, key: Tensor, value: Tensor, dt: Tensor, a_log: Tensor, d
 
 
 def _scan(runtime: GpuRuntime, job: Job, states: States, layer: StateLayer) -> Tensor:
-    form, slots, num_tokens = _scan_form(runtime, job, states, layer), _slots(states, layer), len(job.out)
+    form, slots, num_tokens = _scan_form(runtime, job, states, layer), slots_of(states, layer), len(job.out)
     may_be_long = num_tokens > LONGEST_STEPPED and not runtime.graphs.captures_decode
     fits_tensor_cores = job.out.itemsize == 2 and form.depth <= _DEEPEST_CHUNKED
     in_chunks = may_be_long and fits_tensor_cores and not is_batch_invariant(runtime)
@@ -190,7 +190,7 @@ def _scan_form(runtime: GpuRuntime, job: Job, states: States, layer: StateLayer)
     return replace(form, width=16) if form.num_parts < runtime.device.num_processors else form
 
 
-def _slots(states: States, layer: StateLayer) -> Slots:
+def slots_of(states: States, layer: StateLayer) -> Slots:
     data = states.of(layer)
     return Slots(data, data.stride(0), states.sources, states.targets, states.query_starts, states.seq_count)
 

@@ -38,7 +38,7 @@ from fuseplane.worker.harness.pages import Pages, held_by_fp8, on_grid, scattere
 from fuseplane.worker.harness.states import NUM_PADDING_ROWS, NUM_SLOTS, StateSlots
 from fuseplane.worker.harness.steps import Rows, Spans, StepWriter, Token
 
-_OBJECTS = ("cache", "group", "sampling", "masks", "states")
+_OBJECTS = ("cache", "group", "sampling", "masks", "states", "sequences")
 _PADDING = (-1, 0)  # the token of a row that only fills up a rank's share, or a captured step
 
 
@@ -192,7 +192,7 @@ class Rig:
         chooses = any(not spec.dtype.is_floating_point and spec.dtype.itemsize > 1 for spec in site.outputs)
         first = next((arg for arg in site.args.values() if isinstance(arg, LinearWeight)), None)
         is_plain = chooses or name.startswith("logits") or (self._layer is not None and not self._writes)
-        is_plain = is_plain or bool(first and quantises_for_itself(first))
+        is_plain = is_plain or bool(first and quantises_for_itself(first)) or self._found.op is ops.encoder_attention
         largest = None if is_plain else 1 if self._layer else 8
         name += f" {group.rank}" if group and name != "residual" else ""
         rows = steps.random_rows(self._seed, name, tokens, width, largest)

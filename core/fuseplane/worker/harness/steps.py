@@ -163,6 +163,8 @@ class StepWriter:
             "context_lens": [span.end for span in spans],
             "logit_rows": [places[token] for token in scored],
         }
+        if self.step.token_type_ids is not None:
+            columns["token_type_ids"] = [0] * len(tokens)
         if self.step.states:
             sources, targets = states or _in_own_slots(spans)
             columns |= {"state_sources": sources, "state_targets": targets}
