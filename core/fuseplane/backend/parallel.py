@@ -58,6 +58,11 @@ class Placement:
         )
 
     @property
+    def num_sharing_replicas(self) -> int:
+        """Of those that share its experts, its own included."""
+        return self.data.size if self.expert.size > 1 else 1
+
+    @property
     def global_rank(self) -> int:
         return (self.data.rank * self.pipeline.size + self.pipeline.rank) * self.size + self.rank
 
@@ -111,6 +116,8 @@ class Group(ABC):
     """The ranks along one axis. All make the same calls in the same order, and no collective changes its argument."""
 
     pipeline: Group | None = None  # of a tensor axis, if there are several stages: this rank's peer in each
+    # Likewise in each replica, if they share experts. Its `num_tokens` is the most in any one's step, or else 0.
+    data: Group | None = None
 
     def __init__(self, placement: Placement | Axis) -> None:
         self.rank = placement.rank
@@ -142,6 +149,12 @@ class Group(ABC):
     @abstractmethod
     def share(self, value: str) -> str:
         """Rank 0's value, for setting up."""
+
+    def all_to_all(
+        self, x: torch.Tensor, sent: Sequence[int] | None = None, received: Sequence[int] | None = None
+    ) -> torch.Tensor:
+        """Each rank gets its part of every rank's rows, in order. The parts are equal, or have so many rows."""
+        raise NotImplementedError
 
     def send(self, x: torch.Tensor, target: int) -> None:
         """To the target's `receive`. Later work on the device may overwrite `x`."""

@@ -16,17 +16,21 @@ if TYPE_CHECKING:
 TOKENS = "tokens"  # a row for each token in the step
 LOGIT_ROWS = "logit_rows"  # a row for each token whose logits are wanted
 TOKEN_SHARD = "token_shard"  # a row for each of one rank's share of the tokens
+DISPATCHED = "dispatched"  # for each replica that shares the experts, a row for each token of the longest step
 
 
-def row_counts(tokens: int, logit_rows: int, num_ranks: int = 1) -> dict[str, int]:
-    return {TOKENS: tokens, LOGIT_ROWS: logit_rows, TOKEN_SHARD: -(-tokens // num_ranks)}
+def row_counts(
+    tokens: int, logit_rows: int, num_ranks: int = 1, num_replicas: int = 1, most_tokens: int = 0
+) -> dict[str, int]:
+    dispatched = num_replicas * max(tokens, most_tokens)
+    return {TOKENS: tokens, LOGIT_ROWS: logit_rows, TOKEN_SHARD: -(-tokens // num_ranks), DISPATCHED: dispatched}
 
 
 @dataclass(frozen=True)
 class TensorSpec:
     """An activation. Only its number of rows changes from step to step. Its rows may be strided."""
 
-    rows: str  # TOKENS, LOGIT_ROWS or TOKEN_SHARD
+    rows: str  # TOKENS, LOGIT_ROWS, TOKEN_SHARD or DISPATCHED
     row_shape: tuple[int, ...]
     dtype: torch.dtype
 

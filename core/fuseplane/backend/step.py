@@ -76,6 +76,11 @@ class Step:
     # With enable_lora: the slot of each row's adapter, or -1.
     lora_slots: torch.Tensor | None = None  # [tokens]
     logit_lora_slots: torch.Tensor | None = None  # [rows]
+    # Replicas that share experts must run the same token range and graph. So those are chosen by the most tokens in
+    # any one's step, and by whether all of them only decode.
+    num_replicas: int = 1
+    most_tokens: int = 0
+    all_decode: bool = True
 
     @property
     def on_host(self) -> Step:
@@ -84,8 +89,8 @@ class Step:
 
     @property
     def counts(self) -> dict[str, int]:
-        return row_counts(self.num_tokens, self.num_logit_rows, self.num_ranks)
+        return row_counts(self.num_tokens, self.num_logit_rows, self.num_ranks, self.num_replicas, self.most_tokens)
 
     @property
     def capacity(self) -> dict[str, int]:
-        return row_counts(len(self.token_ids), len(self.logit_rows), self.num_ranks)
+        return row_counts(len(self.token_ids), len(self.logit_rows), self.num_ranks, self.num_replicas)

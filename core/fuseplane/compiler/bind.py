@@ -51,7 +51,8 @@ def bind(
     splitting_ops = set(map(op_name, config.splitting_ops or ()))
     lifetimes = Lifetimes(graph)
     slots = {node: results[0] for node, results in lifetimes.results.items() if results}
-    by_name: dict[Any, Any] = vars(step) | {"cache": cache, "group": group, **(other_inputs or {})}
+    groups = {"group": group, "data_group": group and group.data}
+    by_name: dict[Any, Any] = vars(step) | {"cache": cache, **groups, **(other_inputs or {})}
     given = {node: by_name[node.target] for node in graph.find_nodes(op="placeholder")}
 
     def resolve(arg: Any) -> Any:

@@ -118,7 +118,8 @@ class Lowering:
             Piece(list(run), views) if is_plain else list(run) for (is_plain, _), run in groupby(program.calls, kind)
         ]
         uses, longest = Counter(run.structure for run in runs if isinstance(run, Piece)), self._plan.cache.max_tokens
-        sizings = inductor.sizings(self._plan.selector.device, program.tokens or (1, longest), longest)
+        most_rows = longest * program.step.num_replicas
+        sizings = inductor.sizings(self._plan.selector.device, program.tokens or (1, longest), most_rows)
         calls: list[Call] = []
         for run in runs:
             if isinstance(run, Piece):  # one that a step runs only once is not worth a second compilation

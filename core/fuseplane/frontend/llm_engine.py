@@ -44,22 +44,25 @@ class LLMEngine:
         for warning in device.warnings:
             logger.warning(warning)
         with ExitStack() as on_failure:
-            process: EngineProcess | Replicas | None = None
-            if given.data_parallel_size > 1:
-                from fuseplane.frontend import replicas
-
-                process = self.replicas = replicas.Replicas(given)
-            elif given.engine_process or (given.engine_process is None and is_async and not device.uses_host_memory):
+            process, is_apart = None, given.engine_process
+            if is_apart is None:
+                is_apart = is_async and not device.uses_host_memory
+            if is_apart and given.data_parallel_size == 1:
                 from fuseplane.frontend import engine_process
 
                 process = engine_process.EngineProcess()
-            if process:
                 on_failure.callback(weakref.finalize(self, process.close))
             from fuseplane.loading.description import describe_model  # the first to import PyTorch
 
             model = describe_model(given, plugins)
             self.tokenizer = tokenizer_for(given, model)
-            if process:
+            if given.data_parallel_size > 1:
+                from fuseplane.frontend import replicas
+
+                self.core = self.replicas = replicas.Replicas(given, model)
+                on_failure.callback(weakref.finalize(self, self.replicas.close))
+                self.replicas.start(device.platform)
+            elif process:
                 process.start(given, device.platform)
                 self.core = process
             else:

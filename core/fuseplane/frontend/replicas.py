@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from queue import SimpleQueue
 
+from fuseplane import ops
+from fuseplane.compiler.trace import trace
 from fuseplane.config import EngineSettings
 from fuseplane.engine.messages import EngineInfo, NewRequest, Update
 from fuseplane.engine.stats import EngineStats
@@ -10,6 +12,8 @@ from fuseplane.errors import ReplicaDeadError
 from fuseplane.frontend.engine_process import EngineProcess
 from fuseplane.frontend.routing import Router
 from fuseplane.frontend.supervisor import Delivery, Supervisor
+from fuseplane.graph import calls_of
+from fuseplane.loading.description import ModelDescription
 
 
 @dataclass(slots=True)
@@ -24,15 +28,16 @@ class _Route:
 class Replicas:
     info: EngineInfo
 
-    def __init__(self, given: EngineSettings) -> None:
+    def __init__(self, given: EngineSettings, model: ModelDescription) -> None:
+        if given.enable_expert_parallel and not calls_of(trace(model), ops.experts):  # then nothing ties them together
+            given = given.model_copy(update={"enable_expert_parallel": False})
         self._deliveries: SimpleQueue[Delivery] = SimpleQueue()
         self.supervisor = Supervisor(given, self._deliveries.put)
         self.close = self.supervisor.close
         self._live: dict[int, EngineProcess] = {}  # as of the supervisor's `_version`
         self._version = 0
-        self.supervisor.spawn()
 
-    def start(self, given: EngineSettings, platform: str) -> None:
+    def start(self, platform: str) -> None:
         self.supervisor.start(platform)
         self.info = self.supervisor.info
         self._num_blocks = min(stats.num_blocks for stats in self.supervisor.stats())

@@ -54,11 +54,6 @@ class Supervisor:
         self._started = threading.Event()
         self._thread = threading.Thread(target=self._run, name="replicas", daemon=True)
 
-    def spawn(self) -> None:
-        """The processes import PyTorch while this one does."""
-        for group in self._groups:
-            self._spawn(group)
-
     def start(self, platform: str) -> None:
         """Returns when every replica is ready. Raises the first one's error if any fails before that."""
         self._platform = platform
@@ -74,9 +69,7 @@ class Supervisor:
     def close(self) -> None:
         if os.getpid() == self._owner:
             self._events.put(None)
-            if not self._thread.is_alive():
-                self._end(*self._groups)
-            elif threading.current_thread() is not self._thread:
+            if self._thread.is_alive() and threading.current_thread() is not self._thread:
                 self._thread.join()
 
     def _run(self) -> None:
@@ -125,15 +118,16 @@ class Supervisor:
                     self._events.put((index, process, EngineDeadError(cause)))
         for group in self._groups:
             if not group.processes and time.monotonic() >= group.next_start:
-                self._spawn(group)
                 self._start(group)
 
-    def _spawn(self, group: _Group) -> None:
+    def _start(self, group: _Group) -> None:
+        group.starting = set(group.indices)
         pipes = [os.pipe() for _ in group.indices] if len(group.indices) > 1 else []
         try:
             for index in group.indices:
                 own = [pipes[index][0], *(outbox for _, outbox in pipes)] if pipes else []
-                group.processes.append(EngineProcess(self._receiver(index), own))
+                group.processes.append(process := EngineProcess(self._receiver(index), own))
+                process.begin(self._given, self._platform, index)
         finally:
             for descriptor in (one for pipe in pipes for one in pipe):
                 os.close(descriptor)
@@ -146,11 +140,6 @@ class Supervisor:
                 self._deliver((process, message))
 
         return receive
-
-    def _start(self, group: _Group) -> None:
-        group.starting = set(group.indices)
-        for index, process in zip(group.indices, group.processes, strict=True):
-            process.begin(self._given, self._platform, index)
 
     def _meet(self, index: int, name: str, value: Any) -> None:
         values = self._meetings.setdefault(name, {})

@@ -9,9 +9,12 @@ import torch
 from torch import Tensor
 
 from fuseplane.backend import TOKEN_SHARD, TOKENS, Group, LinearWeight, PackedLinear, QuantScheme, TensorSpec
+from fuseplane.backend.specs import DISPATCHED
 from fuseplane.ops.basic import pad, rms_norm
 from fuseplane.ops.define import add, op
 from fuseplane.ops.quantization import quantize, quantized_specs
+
+_MOST_PADDED_TOKENS = 512  # a longer step gains more by sending few rows than it loses by reading their number
 
 
 @op(shape=lambda x, group: x)
@@ -39,6 +42,50 @@ def all_gather(x: Tensor, group: Group) -> Tensor:
 @op(shape=lambda x, group: replace(x, rows=TOKEN_SHARD))
 def own_tokens(x: Tensor, group: Group) -> Tensor:
     return _shards(x, group)[group.rank]
+
+
+@op(shape=lambda x, weights, chosen, **_: tuple(replace(one, rows=DISPATCHED) for one in (x, weights, chosen)))
+def dispatch(
+    x: Tensor, weights: Tensor, chosen: Tensor, group: Group, experts: tuple[range, ...]
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Send tokens, with `route`'s results, to the ranks of the data axis, of which each holds its entry of `experts`.
+
+    The results have a block of rows from each rank, as long as the longest step, in which a token keeps its place.
+    A row is either such a token, or zeros with -1 for its experts. It must be the token if that chose an expert here.
+    """
+    parts, size = (x, weights, chosen + 1), max(len(x), group.num_tokens)
+    rows = _with_rows(torch.cat([part.contiguous().view(torch.uint8) for part in parts], 1), size)
+
+    def are_needed() -> Tensor:
+        padded = _with_rows(chosen + 1, size) - 1
+        return torch.stack([((padded >= own.start) & (padded < own.stop)).any(1) for own in experts])
+
+    arrived = _exchange(rows.expand(group.size, -1, -1), are_needed, group)
+    columns = arrived.split([part.shape[1] * part.itemsize for part in parts], 1)
+    x, weights, chosen = (one.contiguous().view(part.dtype) for one, part in zip(columns, parts, strict=True))
+    return x, weights, chosen - 1
+
+
+@op(shape=lambda x, **_: replace(x, rows=TOKENS))
+def combine(x: Tensor, chosen: Tensor, group: Group) -> Tensor:
+    """Send the results for `dispatch`'s rows back, and sum each token's. `chosen` is what `dispatch` was given."""
+    blocks = x.unflatten(0, (group.size, -1))
+    arrived = _exchange(blocks, lambda: (blocks != 0).any(2), group).view(blocks.shape)
+    return arrived[:, : len(chosen)].sum(0, dtype=torch.float32).to(x.dtype)
+
+
+def _exchange(blocks: Tensor, are_needed: Callable[[], Tensor], group: Group) -> Tensor:
+    """An all-to-all of one block of rows for each rank. A short step's shapes are fixed, so that it can be captured.
+
+    A long one sends only the rows that are needed, and the others arrive as zeros.
+    """
+    if group.num_tokens <= _MOST_PADDED_TOKENS:
+        return group.all_to_all(blocks.flatten(0, 1))
+    sent = are_needed()
+    received = group.all_to_all(sent)
+    arrived = blocks.new_zeros(blocks.shape)
+    arrived[received] = group.all_to_all(blocks[sent], sent.sum(1).tolist(), received.sum(1).tolist())
+    return arrived.flatten(0, 1)
 
 
 @op(shape=lambda x, **_: (x, x), fused=True)

@@ -44,6 +44,7 @@ class StepData(NamedTuple):
     num_sampled: int
     head: "StepData | None" = None  # a draft head's step, which follows this one
     loras: tuple[tuple[int, bytes], ...] = ()  # slots, and the adapters that they hold from this step on
+    lockstep: tuple[int, bool] = 0, True  # `Step.most_tokens` and `Step.all_decode`
 
 
 # Whose logprobs are wanted beside a row's own token: so many of the likeliest, or those with these ids.

@@ -47,6 +47,8 @@ class Rank:
             with self.runtime.active():
                 if group:
                     zero = group.all_reduce(torch.zeros(1, device=self._device.torch_device))
+                    if group.data:
+                        group.data.all_to_all(zero.repeat(group.data.size))
                     if group.pipeline:
                         pass_along(group.pipeline, zero)
                 free_bytes = self.runtime.free_bytes()

@@ -34,7 +34,7 @@ class Runner:
     @property
     def replay(self) -> Replay:
         """The one for the step that is staged."""
-        return self._replays[bisect_left(self._limits, self._staging.step.num_tokens)]
+        return self._replays[bisect_left(self._limits, self.step.most_tokens or self.step.num_tokens)]
 
     def execute(self, data: StepData) -> Results[int]:
         """The step's other outputs stay on the device until the next step, for `resample`, `score` and `read`."""
@@ -48,7 +48,9 @@ class Runner:
                 self.cache.swap_in(transfers.swap_in)
             self._staging.fill(data)
             if self._group:
-                self._group.num_tokens = self._staging.step.num_tokens
+                self._group.num_tokens = self.step.num_tokens
+                if self._group.data:
+                    self._group.data.num_tokens = self.step.most_tokens
             self.cache.plan(self._staging.step)
             logits, tokens, *_ = self._outputs = self.replay()
             return self._staging.receive(tokens, logits, data.num_sampled)

@@ -129,11 +129,13 @@ class Staging:
             for step, host_step in zip(steps, host_steps, strict=True):
                 step.host, step.transport = host_step, self._transport
         self.step = steps[0]
+        self.step.num_replicas = device.placement.num_sharing_replicas
 
     def fill(self, data: StepData) -> None:
         step, columns = self.step, data.columns
         step.num_tokens, step.num_seqs = len(columns["token_ids"]), len(columns["context_lens"])
         step.num_logit_rows = len(columns["logit_rows"])
+        step.most_tokens, step.all_decode = data.lockstep
         self._views["seq_count"][0] = step.num_seqs
         self._write_columns(columns)
         for slot, adapter in data.loras:

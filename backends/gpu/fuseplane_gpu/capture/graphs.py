@@ -64,7 +64,8 @@ class Graphs:
         return partial(self._replay, program)
 
     def _choice(self, step: Step) -> Padding | None:
-        return self._choices.get((step.num_tokens, step.num_tokens == step.num_seqs))
+        is_decode = step.num_tokens == step.num_seqs and step.all_decode
+        return self._choices.get((step.most_tokens or step.num_tokens, is_decode))
 
     def _graph(self, step: Step) -> Pieces | None:
         return self.captured[padding] if (padding := self._choice(step)) else None

@@ -6,6 +6,7 @@ process group that stands alone.
 
 import os
 import socket
+from collections.abc import Sequence
 from datetime import timedelta
 from functools import cached_property
 from typing import Any
@@ -34,6 +35,9 @@ def join_groups(placement: Placement, backend: str, address: tuple[str, int], li
     group = TorchGroup(Axis(rank, placement.size), backend, store, f"tensor {replica} {stage}", is_default=True)
     if placement.pipeline.size > 1:
         group.pipeline = TorchGroup(placement.pipeline, backend, store, f"pipeline {replica} {rank}")
+    if placement.num_sharing_replicas > 1:
+        group.data = TorchGroup(placement.data, backend, store, f"data {stage} {rank}")
+        group.counters += group.data.counters
     return group
 
 
@@ -73,6 +77,12 @@ class TorchGroup(Group):
         out = x.contiguous() if source == self.rank else x.new_empty(x.shape)
         work = dist.broadcast(out.view(torch.uint8), group=self._enter(), async_op=True, group_src=source)
         return _pending(work, out, x.dtype)
+
+    def all_to_all(self, x: Tensor, sent: Sequence[int] | None = None, received: Sequence[int] | None = None) -> Tensor:
+        out = x.new_empty(sum(received) if received else len(x), *x.shape[1:])
+        ours, theirs = x.contiguous().view(torch.uint8), out.view(torch.uint8)
+        dist.all_to_all_single(theirs, ours, received, sent, group=self._enter())
+        return out
 
     def send(self, x: Tensor, target: int) -> None:
         self._enter().send([x.contiguous().view(torch.uint8)], target, 0).wait()
