@@ -67,6 +67,7 @@ def linear_kernels(device: GpuDevice) -> list[LinearKernel]:
             _whole_words,
             consumes=partial(experts_scheme, device),
             serves_experts=True,
+            skips_absent_experts=True,
             serves_uint=True,
             aligned_width=_aligned,
         ),

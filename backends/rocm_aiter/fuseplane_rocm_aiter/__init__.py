@@ -161,6 +161,7 @@ def fuseplane_linear_kernels(device: GpuDevice) -> list[LinearKernel]:
             in_order,
             limits.has_biases,
             priority=5,
+            skips_absent_experts=True,
             padded_bytes=partial(added_bytes, limits.padded_inputs),
         ),
     ]

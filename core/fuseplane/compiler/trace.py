@@ -1,12 +1,12 @@
 """Tracing one whole step, from token ids to sampled tokens."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import fx
 
 from fuseplane import ops
-from fuseplane.backend import LOGIT_ROWS, TOKENS, Placement, TensorSpec
+from fuseplane.backend import LOGIT_ROWS, TOKENS, Axis, Placement, TensorSpec
 from fuseplane.errors import SettingsError
 from fuseplane.graph import Recorder
 from fuseplane.loading.description import ModelDescription
@@ -18,21 +18,36 @@ _SIZES_TRIED = 16
 
 
 def trace(model: ModelDescription, placement: Placement | None = None, outputs: Sequence[str] = ()) -> fx.Graph:
-    """One rank's graph. Raises `SettingsError`, with the sizes that would work, if the model cannot be divided."""
+    """One rank's graph. Raises `SettingsError`, with the layouts that would work, if the model cannot be divided."""
     placement = placement or Placement()
     try:
         return _trace(model, placement, outputs)
     except SplitError as error:
-        sizes = [str(size) for size in range(1, min(placement.size, _SIZES_TRIED) + 1) if _divides(model, size)]
         raise SettingsError(
             f"tensor_parallel_size={placement.size} does not divide {model.files.name} ({error}); "
-            f"choose from {', '.join(sizes)}"
+            + ", or ".join(_remedies(model, placement))
         ) from None
 
 
-def _divides(model: ModelDescription, size: int) -> bool:
+def _remedies(model: ModelDescription, placement: Placement) -> Iterator[str]:
+    """Layouts that use as many devices, and then every smaller tensor axis."""
+    replicas, whole_experts = placement.data.size, placement.expert.size > 1
+    if _divides(model, placement.size, 0 if whole_experts else replicas):
+        yield "leave out enable_expert_parallel" if whole_experts else "set enable_expert_parallel"
+    tried = range(1, min(placement.size, _SIZES_TRIED) + 1)
+    sizes = [size for size in tried if _divides(model, size, replicas * whole_experts)]
+    for size in (size for size in reversed(sizes) if placement.size % size == 0):
+        stages = placement.pipeline.size * placement.size // size
+        if stages <= getattr(model.config, "num_hidden_layers", 0):
+            yield f"use tensor_parallel_size={size} with pipeline_parallel_size={stages}"
+        break
+    yield f"choose from {', '.join(map(str, sizes))}" if sizes else "lower data_parallel_size"
+
+
+def _divides(model: ModelDescription, size: int, replicas: int) -> bool:
+    """So many replicas divide whole experts among their ranks. With none, each expert is sliced."""
     try:
-        _trace(model, Placement(size=size), ())
+        _trace(model, Placement(size=size, expert=Axis(0, size * replicas or 1)), ())
     except SplitError:
         return False
     return True

@@ -28,7 +28,17 @@ from fuseplane.backend import (
 from fuseplane.backend.formats import Role
 from fuseplane.errors import CheckpointError
 from fuseplane.graph import Recorder, Value
-from fuseplane.models.sharing import Share, SplitError, Width, cut_rows, own_size, share_heads, share_width, whole_size
+from fuseplane.models.sharing import (
+    Share,
+    SplitError,
+    Width,
+    cut_rows,
+    divide,
+    own_size,
+    share_heads,
+    share_width,
+    whole_size,
+)
 from fuseplane.ops.latent import mla
 
 
@@ -186,9 +196,15 @@ class Scope:
     ) -> Value:
         """This rank's addend. `choice` is the result of `ops.route`. The last of the `names` projects down."""
         each, (*ups, last) = self / "experts" / "{}", names
-        inner = self.share(width, Projection(f"{self.prefix}experts.0.{last}", x.width, width, "expert"))
+        axis = self.step.placement.expert
+        consumer = Projection(f"{self.prefix}experts.0.{last}", x.width, width, "expert")
+        inner = width if axis.size > 1 else self.share(width, consumer)
         gate_up = each.merged(dict.fromkeys(ups, inner), x.width, "expert", bias, num_experts)
         down = each.merged({last: x.width}, inner, "expert", bias, num_experts)
+        if axis.size > 1:
+            own = divide(num_experts, axis.size, 1, "experts")[axis.rank]
+            held: dict[str, Any] = {"first_expert": own.start, "num_experts": len(own), "total_experts": num_experts}
+            gate_up, down = replace(gate_up, **held), replace(down, **held)
         if isinstance(gate, str):
             gate_up, down = (replace(weight, activation=gate) for weight in (gate_up, down))
         return ops.experts(x, *choice, gate_up, down, gate)

@@ -81,11 +81,12 @@ def experts(
 ) -> Tensor:
     """The weighted sum of each token's experts, each a gated MLP: SiLU-multiply, unless `gate` says otherwise.
 
-    `x` may be padded on the right with zeros, to any width.
+    `x` may be padded on the right with zeros, to any width. `chosen` has the model's numbers. With expert parallelism
+    the weights hold only some of those, and any other number adds nothing.
     """
-    results = x.new_empty(chosen.numel(), down.spec.out_features)
-    for expert in chosen.unique().tolist():
-        (places,) = (chosen.flatten() == expert).nonzero(as_tuple=True)
+    results, own = x.new_zeros(chosen.numel(), down.spec.out_features), chosen.flatten() - down.spec.first_expert
+    for expert in own[(own >= 0) & (own < down.spec.num_experts)].unique().tolist():
+        (places,) = (own == expert).nonzero(as_tuple=True)
         both = gate_up.expert(expert, x[places // chosen.shape[1], : gate_up.spec.in_features])
         results[places] = down.expert(expert, _activated(both, gate))
     return (results.unflatten(0, chosen.shape).float() * weights[..., None]).sum(1).to(x.dtype)

@@ -22,7 +22,7 @@ _TILE = 1024  # values in a program
 class Groups(NamedTuple):
     """A pair is a token and one of its choices, numbered `token * top_k + choice`."""
 
-    experts: Tensor  # of each pair
+    experts: Tensor  # of each pair. One that is out of range is another rank's, and gets no result
     pairs: Tensor  # sorted by expert
     starts: Tensor  # [experts + 1], in `pairs`
 
@@ -49,7 +49,7 @@ class Linear(linear.Linear):
         scheme, scale = self.activations, None
         if scheme and scheme.has_static_scale:  # each expert has its own, so pairs cannot share codes
             x, repeats = x.repeat_interleave(repeats, 0) if repeats > 1 else x, 1
-            scale = self._static_scales.index_select(0, groups.experts)
+            scale = self._static_scales.index_select(0, self._in_range(groups))
         if scheme:
             inputs = quantized_inputs(*transform(x, scheme, scale, activation).quantized, scale)
         else:
@@ -58,13 +58,16 @@ class Linear(linear.Linear):
             return self._grouped(inputs, groups, repeats)
         return self._grouped(*self._reordered(inputs.data, groups, repeats), 1).view(-1, self.spec.out_features)
 
+    def _in_range(self, groups: Groups) -> Tensor:
+        return groups.experts.clamp(0, len(groups.starts) - 2) if self.spec.total_experts else groups.experts
+
     def _reordered(self, x: Tensor, groups: Groups, repeats: int) -> tuple[Inputs, Groups]:
         """Each projection has its own order of inputs, so it stands as an expert, and each pair as several."""
         if (count := len(self._projections)) > 1:
             groups = group(groups.experts[:, None] * count + self._projections, self.spec.num_experts * count)
         out = x.new_empty(len(groups.pairs), self.spec.in_features)
         reorder_kernel[len(out), ceil_div(out.shape[1], _TILE)](
-            rows_of(x), self._orders, groups.experts, out, repeats * count, out.shape[1], _TILE
+            rows_of(x), self._orders, self._in_range(groups), out, repeats * count, out.shape[1], _TILE
         )
         return Inputs(*rows_of(out)), groups
 
@@ -92,9 +95,12 @@ def group(chosen: Tensor, num_experts: int) -> Groups:
 
 
 def experts(x: Tensor, weights: Tensor, chosen: Tensor, gate_up: Linear, down: Linear, gate: ops.Activation) -> Tensor:
-    groups, top_k = group(chosen, gate_up.spec.num_experts), chosen.shape[1]
+    count, first, top_k = down.spec.num_experts, down.spec.first_expert, chosen.shape[1]
+    groups = group(chosen - first if first else chosen, count)
     both = gate_up.matmul(x[:, : gate_up.spec.in_features], groups, top_k)
     results = down.matmul(both, groups, activation=gate or "silu_and_mul")
     out = x.new_empty(len(x), results.shape[1])
-    combine_kernel[len(out), ceil_div(out.shape[1], _TILE)](results, rows_of(weights), out, top_k, out.shape[1], _TILE)
+    combine_kernel[len(out), ceil_div(out.shape[1], _TILE)](
+        results, rows_of(weights), groups.experts, count, out, top_k, out.shape[1], _TILE
+    )
     return out

@@ -46,12 +46,14 @@ def grouped_kernel(
 
 
 @triton.jit
-def combine_kernel(results, weights, out, top_k, width, WIDTH: tl.constexpr):
-    """The weighted sum of each token's rows of `results`."""
+def combine_kernel(results, weights, experts, num_experts, out, top_k, width, WIDTH: tl.constexpr):
+    """The weighted sum of each token's rows of `results`, for the experts that are in range."""
     token, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * WIDTH + tl.arange(0, WIDTH)
     total = tl.zeros((WIDTH,), tl.float32)
     for choice in range(top_k):
-        result = tl.load(results + (token * top_k + choice) * width + columns, columns < width, 0.0)
+        expert = tl.load(experts + token * top_k + choice)
+        is_read = (columns < width) & (expert >= 0) & (expert < num_experts)
+        result = tl.load(results + (token * top_k + choice) * width + columns, is_read, 0.0)
         total += result.to(tl.float32) * tl.load(weights.data + token * weights.stride + choice)
     tl.store(out + token * width + columns, total, columns < width)
 
