@@ -18,7 +18,7 @@ from fuseplane.models.sharing import divide
 from fuseplane.plugins import Plugins
 from fuseplane.reference.attention import REFERENCE_ATTENTION
 from fuseplane.worker.drafter_plan import DrafterPlan, drafter_setup
-from fuseplane.worker.memory import MemoryPlan, add_cache, memory_before_cache
+from fuseplane.worker.memory import MemoryPlan, add_cache, common_plan, memory_before_cache
 
 
 @dataclass(frozen=True)
@@ -31,6 +31,7 @@ class Fit:
     caveat: str | None = None  # why the figures may differ from a start's
     refusal: str | None = None  # a start's error
     draft_bytes: int = 0  # a drafter's part of the weights, the step and the cache
+    stages: tuple["Fit", ...] = ()  # the first rank of each pipeline stage
 
     @property
     def cache_tokens(self) -> int:
@@ -99,9 +100,11 @@ class Deployment:
 
     def fit(self, plan: Plan) -> Fit:
         """`plan` is rank 0's."""
-        others = self.fuller_ranks(self.settings.tensor_parallel_size)
-        fits = map(self._fit_of_rank, [plan, *map(self.changed().plan, others)])
-        return min(fits, key=lambda one: (one.memory.num_blocks, one.memory.spare_bytes))
+        size, stages = self.settings.tensor_parallel_size, self.settings.pipeline_parallel_size
+        ranks = [stage * size + rank for rank in (0, *self.fuller_ranks(size)) for stage in range(stages)]
+        fits = list(map(self.fit_of_rank, [plan, *map(self.changed().plan, ranks[1:])]))
+        fullest = min(fits, key=lambda one: (one.memory.num_blocks, one.memory.spare_bytes))
+        return replace(fullest, memory=common_plan([one.memory for one in fits]), stages=tuple(fits[:stages]))
 
     def fuller_ranks(self, size: int) -> list[int]:
         """Those that may hold more than rank 0: their KV head has fewer copies, so each has more of its query heads."""
@@ -113,9 +116,9 @@ class Deployment:
     def _drafter(self) -> Drafter | None:
         return describe_drafter(self.settings, self.model, self.plugins, may_download_weights=False)
 
-    def _fit_of_rank(self, plan: Plan) -> Fit:
+    def fit_of_rank(self, plan: Plan) -> Fit:
         alone = fit = self._before_cache(plan)
-        if drafter := self._drafter:
+        if (drafter := self._drafter) and plan.target.planned.placement.pipeline.is_last:
             settings, device = drafter_setup(drafter, plan)
             second = DrafterPlan(drafter, make_plan(drafter.model, settings, self.plugins, device), plan)
             fit = replace(fit, memory=second.add_memory(fit.memory, self._before_cache(second.plan).memory))

@@ -8,6 +8,7 @@ from fuseplane.compiler.selection import REFERENCE
 from fuseplane.explain import roofline
 from fuseplane.explain.evidence import hardware_runs
 from fuseplane.explain.fit import Deployment, Fit
+from fuseplane.explain.ranks import ranks
 from fuseplane.explain.remedies import MAX_RANKS, USUAL_HOST, can_add_ranks, can_quantize, remedies
 from fuseplane.graph import op_nodes
 
@@ -23,6 +24,7 @@ def outlook(deployment: Deployment, plan: Plan) -> dict[str, Any]:
     cells = deployment.plugins.collect("fuseplane_fusion_support", deployment.device)
     return {
         "memory": _memory(fit),
+        "ranks": list(ranks(deployment, fit)),
         "remedies": {"changes": changes, "notes": list(_remedy_notes(deployment, fit, changes))},
         "roofline": _roofline(fit),
         "hardware_runs": hardware_runs(_kernel_names(plan), cells, deployment.device.platform),
@@ -34,7 +36,7 @@ def _memory(fit: Fit) -> dict[str, Any]:
     return {
         "fits": fit.refusal is None,
         "refusal": fit.refusal,
-        "ranks": settings.tensor_parallel_size,
+        "ranks": settings.tensor_parallel_size * settings.pipeline_parallel_size * settings.data_parallel_size,
         "device_bytes": fit.device.memory_bytes,
         "gpu_memory_utilization": settings.gpu_memory_utilization,
         "budget_bytes": memory.budget_bytes,
@@ -96,12 +98,16 @@ def _remedy_notes(deployment: Deployment, fit: Fit, changes: list[dict[str, Any]
 
 def _roofline(fit: Fit) -> dict[str, Any]:
     reason, peaks = roofline.why_unknown(fit), fit.device.peaks
-    steps = [] if reason or not peaks else [roofline.bound(fit.plan, peaks, one) for one in roofline.workloads(fit)]
+    steps = [] if reason or not peaks else [roofline.pipelined(fit, peaks, one) for one in roofline.workloads(fit)]
     notes = []
-    if any(weight.num_experts for weight in fit.plan.linear_weights):
+    if any(weight.num_experts for stage in fit.stages for weight in stage.plan.linear_weights):
         notes.append("Only the chosen experts are read. Each is taken to be as likely as any other.")
     if top_k := max((layer.top_k or 0 for layer in fit.plan.cache.layers), default=0):
         notes.append(f"Attention reads at most {top_k:,} tokens. Each indexer reads its key of every token.")
+    if fit.plan.stage:
+        notes.append("The stages share the requests. Sizes and times are of one batch, in the slowest stage.")
+    if fit.plan.settings.data_parallel_size > 1:
+        notes.append("Requests and tokens are one replica's.")
     if fit.plan.settings.speculative_config:
         notes.append("Speculative decoding is not counted, and may pass the bound.")
     return {

@@ -14,6 +14,7 @@ from fuseplane.explain.outlook import outlook
 from fuseplane.graph import op_nodes, output_specs
 
 Report = dict[str, Any]
+_FIRST_STAGE = "the kernels and fusions here are those of the first pipeline stage"
 
 
 def explain(settings: EngineSettings, with_outlook: bool = False) -> tuple[Report, Plan]:
@@ -28,7 +29,7 @@ def explain(settings: EngineSettings, with_outlook: bool = False) -> tuple[Repor
         "platform": device.platform,
         "device": {"name": device.name, "architecture": device.architecture, "libraries": sorted(device.libraries)},
         "is_traced": plan.is_traced,
-        "notes": [*device.warnings, *([] if plan.is_traced else [UNTRACED])],
+        "notes": [*device.warnings, *[UNTRACED] * (not plan.is_traced), *[_FIRST_STAGE] * bool(plan.stage)],
         "warnings": list(plan.warnings()),
         **(outlook(deployment, plan) if with_outlook else {}),
         "settings": {name: asdict(plan.origins[name]) for name in shallow_first},

@@ -3,8 +3,9 @@
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import Any
 
-from fuseplane.backend import AttentionLayer, HeadWeight, LinearWeight, Parameter, Peaks
+from fuseplane.backend import AttentionLayer, HeadWeight, LinearWeight, Parameter, Peaks, Placement
 from fuseplane.compiler.plan import Plan
 from fuseplane.explain.fit import Fit
 from fuseplane.graph import arguments_of
@@ -56,7 +57,17 @@ def why_unknown(fit: Fit) -> str | None:
     return "the model does not fit" if fit.refusal else None
 
 
-def bound(plan: Plan, peaks: Peaks, step: Workload) -> dict[str, object]:
+def pipelined(fit: Fit, peaks: Peaks, step: Workload) -> dict[str, Any]:
+    """Each batch passes through every stage, and each stage runs every batch."""
+    batches = min(len(fit.stages), step.requests)
+    batch = Workload(step.phase, step.requests // batches, step.context)
+    bounds = [bound(stage.plan, peaks, batch) for stage in fit.stages]
+    times = [max(one["memory_seconds"], one["arithmetic_seconds"]) for one in bounds]
+    rate = step.tokens / max(sum(times), batches * max(times))
+    return bounds[times.index(max(times))] | vars(step) | {"tokens_per_second": rate}
+
+
+def bound(plan: Plan, peaks: Peaks, step: Workload) -> dict[str, Any]:
     work = work_of(plan, step)
     reading = (work.weight_bytes + work.cache_bytes) / peaks.bytes_per_second
     arithmetic = sum(count / peaks.flops[kind] for kind, count in work.flops.items())
@@ -77,7 +88,7 @@ def work_of(plan: Plan, step: Workload) -> Work:
     top_k = max((routing.top_k for routing in arguments_of(graph, Routing)), default=0)
     per_head = arguments_of(graph, HeadWeight)  # MLA's expansion
 
-    for weight, rows, share in _uses(arguments_of(graph, LinearWeight), step, top_k):
+    for weight, rows, share in _uses(arguments_of(graph, LinearWeight), step, top_k, plan.target.planned.placement):
         scheme = plan.selector.linear(weight).chosen.consumes(weight)
         work.weight_bytes += share * weight.num_bytes
         work.flops[scheme.element if scheme else plain] += 2 * rows * weight.in_features * weight.out_features
@@ -99,16 +110,20 @@ def work_of(plan: Plan, step: Workload) -> Work:
     return work
 
 
-def _uses(weights: list[LinearWeight], step: Workload, top_k: int) -> Iterator[tuple[LinearWeight, int, float]]:
+def _uses(
+    weights: list[LinearWeight], step: Workload, top_k: int, place: Placement
+) -> Iterator[tuple[LinearWeight, int, float]]:
     """Each weight, the rows that it multiplies, and the share of it that is read."""
     heads = [one for one in weights if one.role == "head"] or [one for one in weights if one.role == "embedding"][:1]
     for weight in weights:
-        if weight.role in ("head", "embedding") and weight in heads:  # a tied embedding is also the output layer
+        if place.pipeline.is_last and weight in heads:  # a tied embedding is also the output layer
             yield weight, step.requests, 1
         elif weight.role == "embedding":
             yield weight, 0, min(1, step.tokens / weight.out_features)
         elif weight.num_experts:  # the experts that some token chooses, if all are as likely
-            yield weight, step.tokens * top_k, 1 - (1 - top_k / weight.num_experts) ** step.tokens
+            total = weight.total_experts or weight.num_experts
+            tokens = step.tokens * (place.data.size if weight.total_experts else 1)
+            yield weight, tokens * top_k * weight.num_experts // total, 1 - (1 - top_k / total) ** tokens
         else:
             yield weight, step.tokens, 1
 

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
+from itertools import groupby
 
 from fuseplane.explain.layout import Section, Table
 from fuseplane.explain.report import Report
@@ -18,6 +19,8 @@ _RUNS = {
 
 def sections(report: Report) -> Iterator[Section]:
     yield "Will it fit?", list(_fit(report["memory"]))
+    if report["ranks"]:
+        yield "What does each rank hold and send?", list(_ranks(report["ranks"]))
     if report["remedies"]["changes"] or report["remedies"]["notes"]:
         yield "What would fit?", list(_remedies(report["remedies"]))
     yield "How fast?", list(_speed(report["roofline"], report["memory"]["ranks"]))
@@ -40,9 +43,30 @@ def _fit(memory: Report) -> Iterator[str | Table]:
         * bool(memory["draft_bytes"]),
         ("budget", memory["budget_bytes"], f"{whole} (gpu_memory_utilization)"),
     ]
-    heading = "memory" if memory["ranks"] == 1 else f"on each of {memory['ranks']} ranks"
+    heading = "memory" if memory["ranks"] == 1 else f"on the fullest of {memory['ranks']} ranks"
     yield [(heading, "size".rjust(10), ""), *((name, format_bytes(size).rjust(10), more) for name, size, more in rows)]
     yield from memory["notes"]
+
+
+def _ranks(ranks: list[Report]) -> Iterator[str | Table]:
+    """Neighbours that are alike share a row."""
+
+    def cells(rank: Report) -> tuple[str, ...]:
+        layers = "{}-{}".format(*rank["layers"]) if rank["layers"] else "all"
+        sizes = [rank[f"{part}_bytes"] for part in ("weight", "cache", "step")]
+        sizes += [sum(step["bytes"].values()) for step in rank["sends"]]
+        return layers, str(rank["experts"] or "none"), *map(format_bytes, sizes)
+
+    rows: Table = [("ranks", "layers", "experts", "weights", "cache", "largest step", "decode sends", "prefill sends")]
+    for figures, alike in groupby(ranks, cells):
+        first, *others = (rank["rank"] for rank in alike)
+        rows.append((f"{first}-{others[-1]}" if others else str(first), *figures))
+    yield rows
+    decode, prefill = (step["tokens"] for step in ranks[0]["sends"])
+    yield (
+        f"Each rank sends that much in a decode step of {decode:,} tokens, and in a prefill step of {prefill:,}. "
+        "A sum is taken to go round a ring. --json gives the bytes for each axis."
+    )
 
 
 def _verdict(memory: Report) -> str:
