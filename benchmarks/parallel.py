@@ -1,4 +1,4 @@
-"""Tensor parallelism on the CPU: the shared-memory all-reduce beside Gloo's, TP 2 beside TP 1, and idle CPU use."""
+"""Several ranks on the CPU: the shared-memory all-reduce beside Gloo's, two ranks beside one, and idle CPU use."""
 
 import argparse
 import json
@@ -11,6 +11,7 @@ import time
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import torch
 from race import MAX_LEN, MAX_SEQS, SMALL_MODEL, WORKLOADS, tokens_per_second
@@ -18,9 +19,10 @@ from race import MAX_LEN, MAX_SEQS, SMALL_MODEL, WORKLOADS, tokens_per_second
 from fuseplane import LLM, ops
 from fuseplane.backend import TOKENS, Placement, Site, TensorSpec
 from fuseplane.plugins import Plugins
-from fuseplane.worker.distributed.group import LOOPBACK, TorchGroup
+from fuseplane.worker.distributed.group import LOOPBACK, join_groups
 
 SHAPES = ((1, 576), (1, 4096), (8, 4096), (32, 4096))  # tokens, and hidden size
+AXES = {"TP": "tensor_parallel_size", "PP": "pipeline_parallel_size", "DP": "data_parallel_size"}
 
 
 def microseconds(call: Callable[[], object], count: int = 200) -> float:
@@ -36,7 +38,7 @@ def time_all_reduces(rank: int, port: int, listener: socket.socket | None) -> li
     device = replace(plugins.choose_device("cpu", {}), placement=placement)
     runtime = plugins.first("fuseplane_runtime", device)
     with runtime.active():
-        group = TorchGroup(placement, "gloo", (LOOPBACK, port), listener)
+        group = join_groups(placement, "gloo", (LOOPBACK, port), listener)
     group.all_reduce(torch.zeros(1))  # starts the process group
     (kernel,) = (one for one in plugins.collect("fuseplane_kernels", device) if one.op == ops.all_reduce.name)
 
@@ -67,18 +69,20 @@ def cpu_seconds(pids: list[int]) -> float:
     return sum(int(one[11]) + int(one[12]) for one in fields) / os.sysconf("SC_CLK_TCK")
 
 
-def compare_engines(model: str, workloads: list[str], rounds: int) -> None:
-    settings = {"max_model_len": MAX_LEN, "max_num_seqs": MAX_SEQS, "disable_log_stats": True}
-    llms = [LLM(model, tensor_parallel_size=size, **settings) for size in (1, 2)]
+def compare_engines(model: str, axis: str, workloads: list[str], rounds: int) -> None:
+    settings: dict[str, Any] = {"max_model_len": MAX_LEN, "max_num_seqs": MAX_SEQS, "disable_log_stats": True}
+    llms = [LLM(model, **settings | {AXES[axis]: size}) for size in (1, 2)]
     for llm in llms:
         tokens_per_second(llm, "warm", 0)
-    print(f"{'tokens/s':16}{'TP 1':>9}{'TP 2':>9}{'ratio':>8}")
+    print(f"{'tokens/s':16}{'1 rank':>9}{f'{axis} 2':>9}{'ratio':>8}")
     for workload in workloads:
         speeds = [[tokens_per_second(llm, workload, seed) for llm in llms] for seed in range(rounds)]
         one, two = map(statistics.median, zip(*speeds, strict=True))
         print(
             f"{workload:16}{one:9.0f}{two:9.0f}{statistics.median(two / one for one, two in speeds):8.2f}", flush=True
         )
+    if axis != "TP":
+        return
     pids = [os.getpid(), *llms[1].engine.local.runner.workers.launch.pids]  # type: ignore[union-attr]
     time.sleep(1)
     before = cpu_seconds(pids)
@@ -90,6 +94,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=SMALL_MODEL)
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=["single", "prefill", "batch8", "batch32"])
+    parser.add_argument("--axis", choices=AXES, default="TP")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--worker", nargs=3, type=int, help=argparse.SUPPRESS)
     args = parser.parse_args()
@@ -97,8 +102,9 @@ def main() -> None:
         port, rank, descriptor = args.worker
         print(json.dumps(time_all_reduces(rank, port, None if rank else socket.socket(fileno=descriptor))))
     else:
-        compare_all_reduces()
-        compare_engines(args.model, args.workloads, args.rounds)
+        if args.axis == "TP":
+            compare_all_reduces()
+        compare_engines(args.model, args.axis, args.workloads, args.rounds)
 
 
 if __name__ == "__main__":
