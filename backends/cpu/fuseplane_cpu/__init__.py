@@ -92,6 +92,7 @@ def fuseplane_kernels(device: Device) -> Sequence[Kernel] | None:
         activations,
         attention,
         collectives,
+        encoder,
         experts,
         latent,
         linear,
@@ -103,7 +104,19 @@ def fuseplane_kernels(device: Device) -> Sequence[Kernel] | None:
 
     return [
         kernel
-        for module in (activations, attention, collectives, experts, latent, linear, lora, recurrent, rope, rowwise)
+        for module in (
+            activations,
+            attention,
+            collectives,
+            encoder,
+            experts,
+            latent,
+            linear,
+            lora,
+            recurrent,
+            rope,
+            rowwise,
+        )
         for kernel in module.KERNELS
     ]
 

@@ -96,6 +96,7 @@ def kernels(device: GpuDevice, attention: Sequence[AttentionBackend]) -> list[Ke
         *(ours(f"triton_{op}", op, f"{_IN}rowwise:{op}") for op in ("gelu_and_mul", "relu_squared")),
         *(ours(f"triton_{op}", op, f"{_IN}activations:{op}") for op in _PRODUCTS),
         *(ours(f"triton_{op}", op, f"{_IN}recurrent:load_{op}", _state_limits) for op in _RECURRENT),
+        *(ours(f"triton_{op}", op, f"{_IN}encoder:{op}") for op in ("activate", "encoder_attention", "pool")),
         ours("triton_quantize", "quantize", _IN + "rowwise:quantize", every_variant),
         ours("triton_rotary_embedding", "rotary_embedding", _IN + "rope:rotary_embedding"),
         ours("triton_qk_norm_rope", "qk_norm_rope", _IN + "rope:qk_norm_rope"),

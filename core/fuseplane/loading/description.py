@@ -1,7 +1,8 @@
 """What a model's files say about it, before its weights are loaded."""
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from math import prod
 from typing import TYPE_CHECKING, Any
 
@@ -17,6 +18,7 @@ from fuseplane.loading.files import ADAPTER_CONFIG, gguf_models, is_adapter, ope
 from fuseplane.loading.folder import Folder, ModelFiles
 from fuseplane.loading.generation import GenerationConfig, read_generation_config
 from fuseplane.loading.named import NamedStore, decoder_store, has_own_head
+from fuseplane.loading.pooling import describe_pooling, pooling_store
 from fuseplane.loading.quantization import choose_format, stored_format
 from fuseplane.loading.sources import CheckpointSource, Source
 from fuseplane.log import logger
@@ -46,7 +48,7 @@ class ModelDescription(GenerationConfig):
     @property
     def text_files(self) -> ModelFiles:
         """Where the tokenizer is. An adapter may bring its own, often for another chat template."""
-        return self.adapter.files if self.adapter and self.adapter.files.find("tokenizer.json") else self.files
+        return _holding("tokenizer.json", self.adapter, self.files)
 
     def open_weights(self, load_format: str) -> Source:
         if load_format == "dummy":
@@ -54,7 +56,9 @@ class ModelDescription(GenerationConfig):
         checkpoint, config = Checkpoint(self.files), self.config
         if isinstance(self.files, Folder) and self.files.find(ADAPTER_CONFIG):
             logger.warning("%s also holds an adapter, which is not applied; merge it into the weights", self.files.name)
-        if not isinstance(config, TransformersConfig):
+        if self.pooling:
+            store = pooling_store(checkpoint, _holding("modules.json", self.adapter, self.files), config, self.pooling)
+        elif not isinstance(config, TransformersConfig):
             is_tied = self.is_untied or getattr(config, "tie_word_embeddings", False)
             store = decoder_store(checkpoint, is_tied, config.names)
             store.unused -= {name for name in store.unused if name.startswith(config.unread_modules)}
@@ -84,6 +88,10 @@ def describe_model(settings: EngineSettings, plugins: Plugins, may_download_weig
             raise CheckpointError(f"{files.name} holds GGUF files; choose one, as in {files.name}:{found_files[0]}")
         raise CheckpointError(f"{files.name} has no config.json; check that it names a transformers model")
     architecture, config, raw, is_built_in = choose_architecture(files, stored, settings, plugins)
+    max_context = config.max_context
+    if pooling := describe_pooling(_holding("modules.json", adapter, files), raw, config, settings):
+        architecture = replace(architecture, forward=partial(pooling.forward, architecture.forward))
+        max_context = min(max_context, pooling.max_length or max_context)
     if settings.max_model_len:
         _check_context(settings.max_model_len, config)
     if files.container and isinstance(config, TransformersConfig):
@@ -95,7 +103,9 @@ def describe_model(settings: EngineSettings, plugins: Plugins, may_download_weig
     quantized = contained or stored_format(files, raw, plugins, unwraps=is_built_in)
     checkpoint_format = choose_format(files.name, quantized, config, settings, plugins)
     levels = levels_of(raw)
-    generation = read_generation_config(files, levels, config.vocab_size, settings.generation_config == "auto")
+    generation = GenerationConfig(frozenset())
+    if not pooling:
+        generation = read_generation_config(files, levels, config.vocab_size, settings.generation_config == "auto")
     is_loaded, is_tied = settings.load_format != "dummy", getattr(config, "tie_word_embeddings", False)
 
     def checkpoint() -> Checkpoint | None:
@@ -124,12 +134,17 @@ def describe_model(settings: EngineSettings, plugins: Plugins, may_download_weig
         architecture=architecture,
         config=config,
         dtype=dtype or (torch.bfloat16 if quantized else torch.float32),
-        max_context=settings.max_model_len or config.max_context,
+        max_context=settings.max_model_len or max_context,
+        pooling=pooling,
         checkpoint_format=checkpoint_format,
         adapter=adapter,
         is_untied=is_untied,
         **vars(generation),
     )
+
+
+def _holding(filename: str, adapter: "PeftAdapter | None", base: ModelFiles) -> ModelFiles:
+    return adapter.files if adapter and adapter.files.find(filename) else base
 
 
 def _check_context(wanted: int, config: ModelConfig) -> None:

@@ -22,6 +22,7 @@ class Wrapper(NamedTuple):
 
 # By `model_type`. Of two types for one name, transformers knows the first.
 FAMILIES = {
+    "bert": Family("BertModel", "bert", "BertConfig"),
     "deepseek_v2": Family("DeepseekV2ForCausalLM", "deepseek", "DeepseekV2Config"),
     "deepseek_v3": Family("DeepseekV3ForCausalLM", "deepseek", "DeepseekV3Config"),
     "deepseek_v32": Family("DeepseekV32ForCausalLM", "deepseek_v32", "DeepseekV32Config"),
@@ -51,8 +52,10 @@ FAMILIES = {
     "qwen3_next": Family("Qwen3NextForCausalLM", "qwen3_5", "Qwen3NextConfig"),
     "qwen3_vl_moe_text": Family("Qwen3VLMoeTextModel", "qwen3_vl", "Qwen3VlMoeConfig", "forward_moe"),
     "qwen3_vl_text": Family("Qwen3VLTextModel", "qwen3_vl", "Qwen3VlConfig"),
+    "roberta": Family("RobertaModel", "bert", "RobertaConfig"),
     "seed_oss": Family("SeedOssForCausalLM", "llama_like", "SeedOssConfig"),
     "smollm3": Family("SmolLM3ForCausalLM", "llama_like", "SmolLm3Config"),
+    "xlm-roberta": Family("XLMRobertaModel", "bert", "XlmRobertaConfig"),
 }
 # Multimodal models, of which only the text model runs. By `model_type`.
 WRAPPERS = {
