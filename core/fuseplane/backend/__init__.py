@@ -11,7 +11,16 @@ from fuseplane.backend.parallel import Axis, Communicator, Cut, Group, Pending, 
 from fuseplane.backend.platform import Default, Device, Peaks, Platform, Runtime, Setup, Unavailable
 from fuseplane.backend.program import Call, Capture, Inductor, Program, Replay, Slot
 from fuseplane.backend.quantization import NVFP4_ACTIVATIONS, LinearTensors, QuantScheme, WeightScheme
-from fuseplane.backend.specs import LOGIT_ROWS, TOKEN_SHARD, TOKENS, Constant, Parameter, TensorSpec, row_counts
+from fuseplane.backend.specs import (
+    DISPATCHED,
+    LOGIT_ROWS,
+    TOKEN_SHARD,
+    TOKENS,
+    Constant,
+    Parameter,
+    TensorSpec,
+    row_counts,
+)
 from fuseplane.backend.states import StateLayer, States
 from fuseplane.backend.step import Sampling, Sequences, Step, TokenMasks
 from fuseplane.backend.tilings import Tilings, Tuning, token_bucket
@@ -21,6 +30,7 @@ from fuseplane.config.compilation import CUDAGraphMode
 from fuseplane.errors import CheckpointError, PlatformError, SettingsError
 
 __all__ = [
+    "DISPATCHED",
     "INTERFACE_VERSION",
     "LOGIT_ROWS",
     "NVFP4_ACTIVATIONS",

@@ -16,7 +16,7 @@ from fuseplane.compiler.lower import LoweringReport
 from fuseplane.compiler.plan import Plan
 from fuseplane.engine.generation import Generation, RequestState
 from fuseplane.engine.lora_slots import LoraSlots
-from fuseplane.engine.messages import EngineInfo, NewRequest, Prefill, Update
+from fuseplane.engine.messages import EngineInfo, NewRequest, Prefill, Suppression, Update
 from fuseplane.engine.scheduler import Batch, Scheduler
 from fuseplane.engine.sequence import Sequence
 from fuseplane.engine.speculation.proposer import Proposer
@@ -26,6 +26,7 @@ from fuseplane.engine.table_rows import TableRows
 from fuseplane.errors import NonFiniteLogitsError
 from fuseplane.loading.description import ModelDescription
 from fuseplane.outputs import Logprobs
+from fuseplane.sampling_params import SamplingParams
 from fuseplane.worker.memory import MemoryPlan
 from fuseplane.worker.messages import NO_TOKEN, OtherTokens, Results
 from fuseplane.worker.runner import Runner
@@ -35,6 +36,7 @@ if TYPE_CHECKING:
 
 
 _reads_outputs = attrgetter("reads_outputs")
+_FILLER = NewRequest(-1, [0], SamplingParams(temperature=0), 1, 0, frozenset(), Suppression())
 
 
 @dataclass
@@ -138,6 +140,16 @@ class Engine:
         if self._log and now >= self._log.due:
             self._log.write(self.stats(), now)
         return updates
+
+    def keep_step(self) -> None:
+        """With no work of its own, take part in a step of the replicas that share its experts. No figure shows it."""
+        stats, log, self._log = dict(vars(self._stats)), self._log, None
+        self.add(_FILLER)
+        self._requests[_FILLER.number].generations[0].is_isolated = True  # so that not even NaN makes it run twice
+        self.step()
+        self.abort(_FILLER.number)
+        vars(self._stats).update(stats)
+        self._log = log
 
     def execute(self, batch: Batch, sampled: list[Generation]) -> Results[int]:
         samplers = [one.sampler for one in sampled]

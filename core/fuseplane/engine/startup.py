@@ -19,6 +19,7 @@ from fuseplane.engine.speculation.proposer import Proposer
 from fuseplane.loading.description import ModelDescription
 from fuseplane.log import logger
 from fuseplane.plugins import Plugins
+from fuseplane.worker.distributed.replica import ALONE, Replica
 from fuseplane.worker.drafting_rank import DraftingRank, new_rank
 from fuseplane.worker.memory import MemoryPlan, format_bytes
 from fuseplane.worker.rank import Rank
@@ -26,11 +27,15 @@ from fuseplane.worker.rank import Rank
 
 @torch.inference_mode(False)  # buffers made in a caller's inference mode could never be written outside it
 @paused_collector()
-def start(given: EngineSettings, model: ModelDescription, plugins: Plugins, device: Device) -> Engine:
+def start(
+    given: EngineSettings, model: ModelDescription, plugins: Plugins, device: Device, replica: Replica = ALONE
+) -> Engine:
     begin, size = time.perf_counter(), given.pipeline_parallel_size * given.tensor_parallel_size
     # With several ranks this one only checks the plan and the checkpoint, before any worker is started.
     sampler = size - given.tensor_parallel_size  # the first rank of the last stage
-    rank = new_rank(given, model, plugins, replace(device, placement=Placement.of(given, sampler)))
+    rank = new_rank(
+        given, model, plugins, replace(device, placement=Placement.of(given, replica.rank * size + sampler))
+    )
     memory = rank.plan_memory() if given.distributed_executor_backend == "mp" else None
     for warning in rank.plan.warnings():
         logger.warning(warning)
@@ -39,13 +44,13 @@ def start(given: EngineSettings, model: ModelDescription, plugins: Plugins, devi
     planned = time.perf_counter()
     with model.files.unchanged():
         source = rank.open_weights()
-        if size == 1 and memory:
+        if size == 1 and memory and not replica.lockstep:
             own = rank.load(memory, source)
             engine = Engine(model, rank.plan, memory, own, rank.lowering.report, _proposer(rank, memory, own))
         else:
             from fuseplane.worker.distributed.runner import ParallelRunner
 
-            runner = ParallelRunner(rank.plan, given, plugins, device)
+            runner = ParallelRunner(rank.plan, given, plugins, device, replica)
             if not runner.placements[sampler].is_one_host:  # the plan then differs in its collectives
                 rank = new_rank(given, model, plugins, replace(device, placement=runner.placements[sampler]))
             proposer = _proposer(rank, runner.memory, runner)

@@ -50,7 +50,7 @@ class EngineServer:
             among = Replica(replica, self._meet, self._lockstep)
             logger.handlers[-1].setFormatter(logging.Formatter(f"replica {replica}: %(message)s"))
             threading.Thread(target=self._beat, daemon=True).start()
-        self.engine = start(given, model, plugins, device)
+        self.engine = start(given, model, plugins, device, among)
         self._shared: dict[str, Any] = {}  # fields of the requests that follow
         # A grammar can take seconds to compile, so that happens beside the steps. Salts share no result.
         grammars = cache(

@@ -141,17 +141,19 @@ def _activation_bytes(plan: Plan, vocab_size: int, max_tokens: int) -> int:
     # Experts, and a model that is not traced, have activations that the graph does not show.
     inner = [one for one in plan.weights if isinstance(one, LinearWeight) and one.role in ("linear", "expert")]
     total, widest = 0, max((one.out_features for one in inner), default=0)
+    place = plan.target.planned.placement
     for part in plan.ranges:
         if part.tokens[0] > max_tokens:
             continue
         tokens = min(part.tokens[1], max_tokens)
-        counts = row_counts(tokens, min(tokens, max_logit_rows(plan.cache)), plan.settings.tensor_parallel_size)
+        counts = row_counts(tokens, min(tokens, max_logit_rows(plan.cache)), place.size, place.num_sharing_replicas)
         buffers = _buffers(part)
         total += sum(slot.spec.num_bytes(counts) for slot in buffers)
         widest = max(widest, *(slot.spec.width for slot in buffers if slot.spec.rows == TOKENS))
     if not plan.target.device.uses_host_memory:
         # There all of a step's experts run at once, and all its rows are sampled at once.
-        total += max_tokens * _expert_bytes(plan) + 4 * min(max_tokens, max_logit_rows(plan.cache)) * vocab_size
+        total += place.num_sharing_replicas * max_tokens * _expert_bytes(plan)
+        total += 4 * min(max_tokens, max_logit_rows(plan.cache)) * vocab_size
     return total + 4 * _TEMPORARIES * max(max_tokens * widest, ROWS_AT_ONCE * vocab_size)
 
 

@@ -84,7 +84,8 @@ class Pieces:
 
     def _counts(self) -> dict[str, int]:
         size, step = self.padding.num_tokens, self._program.step
-        return row_counts(size, size if self.padding.is_decode else step.num_logit_rows, step.num_ranks)
+        num_logit_rows = size if self.padding.is_decode else step.num_logit_rows
+        return row_counts(size, num_logit_rows, step.num_ranks, step.num_replicas)
 
     def _inputs(self, slots: Iterable[Slot]) -> Values:
         tensors = self._program.inputs

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import count
+from itertools import chain, count
 from typing import Any
 
 from fuseplane.backend import Device, Placement
@@ -15,17 +15,18 @@ from fuseplane.plugins import Plugins
 from fuseplane.worker.distributed.group import LOOPBACK
 from fuseplane.worker.distributed.launch import Launch
 from fuseplane.worker.distributed.ray_launch import RayLaunch
+from fuseplane.worker.distributed.replica import Replica
 from fuseplane.worker.distributed.workers import Workers
 from fuseplane.worker.memory import MemoryPlan, common_plan
 from fuseplane.worker.messages import OtherTokens, Results, StepData
 
 
 class ParallelRunner:
-    def __init__(self, plan: Plan, given: EngineSettings, plugins: Plugins, device: Device) -> None:
+    def __init__(self, plan: Plan, given: EngineSettings, plugins: Plugins, device: Device, replica: Replica) -> None:
         """The ranks get only what the user has `given`: each works out the rest for its own device."""
         settings = plan.settings
         self._timeout = settings.worker_timeout
-        self._tickets = count()
+        self._tickets, self._lockstep = count(), replica.lockstep
         self._ranks = range(settings.pipeline_parallel_size * settings.tensor_parallel_size)
         self._last_stage = self._ranks[-settings.tensor_parallel_size :]  # it samples, and has any drafter
         communicator = plan.target.communicator()
@@ -33,14 +34,16 @@ class ParallelRunner:
         self.workers = Workers(launch, settings.tensor_parallel_size)
         try:
             launch.start(len(self._ranks), communicator.resource)
-            hosts, backends, variables = zip(
-                *self._call_all("introduce", communicator.visibility_variables), strict=True
-            )
-            _require_same(plugins.fingerprint(), backends)
-            self.placements = [Placement.of(settings, rank, hosts) for rank in self._ranks]
-            visible = visible_together(hosts, variables)
-            host = LOOPBACK if len(set(hosts)) == 1 else launch.outside_address
-            self.rendezvous = host, self.workers.call("listen", {0: (host,)})[0]
+            replicas = replica.meet("ranks", self._call_all("introduce", communicator.visibility_variables))
+            hosts, backends, variables = zip(*chain(*replicas), strict=True)
+            own = slice(replica.rank * len(self._ranks), (replica.rank + 1) * len(self._ranks))
+            _require_same(plugins.fingerprint(), backends[own])
+            self.placements = [Placement.of(settings, own.start + rank, hosts) for rank in self._ranks]
+            visible = visible_together(hosts, variables)[own]
+            if replica.lockstep:  # then all ranks meet at the first replica's store
+                self.rendezvous = replica.meet("store", None if replica.rank else self._listen(launch, hosts))[0]
+            else:
+                self.rendezvous = self._listen(launch, hosts[own])
             plans: list[MemoryPlan] = self.workers.call(
                 "prepare",
                 {
@@ -57,6 +60,9 @@ class ParallelRunner:
             raise
 
     def execute(self, data: StepData) -> Results[int]:
+        if self._lockstep:
+            num_tokens, num_seqs = len(data.columns["token_ids"]), len(data.columns["context_lens"])
+            data = data._replace(lockstep=self._lockstep.agree(num_tokens, num_tokens == num_seqs))
         return self._start("execute", self._ranks, data)
 
     def draft(self, steps: Sequence[StepData]) -> list[list[int]]:
@@ -76,6 +82,10 @@ class ParallelRunner:
 
     def close(self) -> None:
         self.workers.close()
+
+    def _listen(self, launch: Launch, hosts: Sequence[str]) -> tuple[str, int]:
+        host = LOOPBACK if len(set(hosts)) == 1 else launch.outside_address
+        return host, self.workers.call("listen", {0: (host,)})[0]
 
     def _call_all(self, method: str, *args: Any) -> list[Any]:
         return self.workers.call(method, dict.fromkeys(self._ranks, args))

@@ -1,0 +1,118 @@
+"""Data parallelism: two replicas beside one engine, prefix hits under routing, and the front end's cost for a token."""
+
+import argparse
+import asyncio
+import gc
+import multiprocessing
+import statistics
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from multiprocessing.connection import Connection, wait
+from types import SimpleNamespace
+from typing import Any
+from unittest.mock import patch
+
+from agent import Agents, Reply, Requests
+from race import MAX_LEN, MAX_SEQS, SMALL_MODEL, tokens_per_second
+
+from fuseplane import LLM, AsyncLLM, RequestOutputKind, SamplingParams
+from fuseplane.engine.messages import EngineInfo, Update
+from fuseplane.engine.stats import EngineStats
+from fuseplane.frontend import engine_process
+
+# Hits do not depend on the weights, so a model of one small layer serves.
+TINY = {"num_hidden_layers": 1, "hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 1}
+BATCH, OUTPUT_TOKENS, STEPS_PER_SECOND = 32, 32, 250  # for the stand-ins; the steps are those of all replicas together
+
+
+def compare_speed(model: str, rounds: int) -> None:
+    settings = {"max_model_len": MAX_LEN, "max_num_seqs": MAX_SEQS, "disable_log_stats": True}
+    with LLM(model, **settings) as one, LLM(model, data_parallel_size=2, **settings) as two:
+        for llm in (one, two):
+            tokens_per_second(llm, "warm", 0)
+        speeds = [[tokens_per_second(llm, "batch32", seed) for llm in (one, two)] for seed in range(rounds)]
+    alone, both = map(statistics.median, zip(*speeds, strict=True))
+    ratios = sorted(both / alone for alone, both in speeds)
+    print(f"batch32, tokens/s: one engine {alone:.0f}, two replicas {both:.0f}")
+    print(f"ratio {statistics.median(ratios):.2f}, from {ratios[0]:.2f} to {ratios[-1]:.2f}")
+
+
+def prefix_hits(model: str, count: int) -> float:
+    def run(requests: Requests) -> list[Reply]:
+        prompts: Any = [{"prompt_token_ids": ids} for ids, _ in requests]
+        params = [SamplingParams(temperature=0, max_tokens=length, ignore_eos=True) for _, length in requests]
+        outputs = llm.generate(prompts, params, use_tqdm=False)
+        return [Reply(one.outputs[0].token_ids, one.num_cached_tokens) for one in outputs]
+
+    shape = TINY | {"num_key_value_heads": 1, "head_dim": 32}
+    with LLM(model, load_format="dummy", hf_overrides=shape, data_parallel_size=count, disable_log_stats=True) as llm:
+        return Agents().play(run, 0)
+
+
+def stand_in(connections: list[Connection]) -> None:
+    """Plays every replica's process. They take turns at a step, which gives each of their requests a token."""
+    stats = EngineStats(num_blocks=1 << 16)
+    tokens_left: dict[Connection, dict[int, int]] = {connection: {} for connection in connections}
+    for connection in connections:
+        connection.send((EngineInfo(connection.recv()[0], MAX_LEN, MAX_LEN, [1]), stats))
+    with suppress(EOFError, OSError):
+        while True:
+            for connection, left in tokens_left.items():
+                time.sleep(1 / STEPS_PER_SECOND)
+                while ready := wait(connections, 0):
+                    for one in ready:
+                        if (command := one.recv())[0] == "add":  # type: ignore[union-attr]
+                            tokens_left[one][command[1]["number"]] = command[1]["max_tokens"]  # type: ignore[index]
+                updates = [Update(one, 0, [300 + n], "length" if n == 1 else None) for one, n in left.items()]
+                tokens_left[connection] = {number: n - 1 for number, n in left.items() if n > 1}
+                connection.send((updates, stats))
+
+
+def front_end_microseconds(model: str, count: int, num_requests: int) -> float:
+    """This process's CPU time for a streamed token, with its share of checking and routing the request."""
+    params = SamplingParams(max_tokens=OUTPUT_TOKENS, ignore_eos=True, output_kind=RequestOutputKind.DELTA)
+
+    async def client(numbers: Iterator[int]) -> None:
+        for number in numbers:
+            async for _ in llm.generate({"prompt_token_ids": [300 + number + at for at in range(64)]}, params):
+                pass
+
+    async def run() -> None:
+        numbers = iter(range(num_requests))
+        await asyncio.gather(*(client(numbers) for _ in range(BATCH * count)))
+
+    ours, theirs = zip(*(multiprocessing.Pipe() for _ in range(count)), strict=True)
+    process = multiprocessing.get_context("spawn").Process(target=stand_in, args=(list(theirs),), daemon=True)
+    process.start()
+    for connection in theirs:
+        connection.close()
+    ending = {"kill": process.kill, "wait": process.join, "ending": lambda timeout: "has exited"}
+    with (
+        patch.object(
+            engine_process, "start_service", side_effect=[SimpleNamespace(connection=one, **ending) for one in ours]
+        ),
+        AsyncLLM(model, data_parallel_size=count, max_model_len=MAX_LEN) as llm,
+    ):
+        gc.freeze()  # as a server does
+        begin = time.process_time()
+        asyncio.run(run())
+        return (time.process_time() - begin) / (num_requests * OUTPUT_TOKENS) * 1e6
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", default=["speed", "hits", "front-end"], help="speed, hits or front-end")
+    parser.add_argument("--model", default=SMALL_MODEL)
+    parser.add_argument("--rounds", type=int, default=5)
+    args = parser.parse_args()
+    if "speed" in args.parts:
+        compare_speed(args.model, args.rounds)
+    for count in (1, 2, 4) if "hits" in args.parts else ():
+        print(f"agent, {count} replicas: {prefix_hits(args.model, count):.1%} of prompt tokens are hits", flush=True)
+    for count in (2, 8, 64) if "front-end" in args.parts else ():
+        print(f"{count} stand-ins: {front_end_microseconds(args.model, count, BATCH * 64):.0f} us a token", flush=True)
+
+
+if __name__ == "__main__":
+    main()
