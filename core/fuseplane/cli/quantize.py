@@ -64,6 +64,8 @@ def _quantize(settings: EngineSettings, name: str, text: str | None, num_tokens:
 
     plugins = Plugins()
     model = describe_model(settings, plugins)
+    if model.adapter:
+        raise CheckpointError(f"{settings.model} is an adapter; quantise its base, or merge it with PEFT first")
     if model.checkpoint_format or model.files.container:
         raise CheckpointError(f"{model.files.name} is quantised already, or is GGUF; give its 16-bit safetensors")
     online = online_format(name, model.config, settings, plugins)
