@@ -8,7 +8,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fuseplane.backend import DISPATCHED, TOKEN_SHARD, TOKENS, Group, LinearWeight, PackedLinear, QuantScheme, TensorSpecfrom fuseplane.ops.basic import pad, rms_norm
+from fuseplane.backend import (
+    DISPATCHED,
+    TOKEN_SHARD,
+    TOKENS,
+    Group,
+    LinearWeight,
+    PackedLinear,
+    QuantScheme,
+    TensorSpec,
+)
+from fuseplane.ops.basic import pad, rms_norm
 from fuseplane.ops.define import add, op
 from fuseplane.ops.quantization import quantize, quantized_specs
 
