@@ -1,10 +1,9 @@
-"""Data parallelism: two replicas beside one engine, prefix hits under routing, and the front end's cost for a token."""
+"""Data parallelism: prefix hits under routing, and the front end's cost for a token. parallel.py has the speed."""
 
 import argparse
 import asyncio
 import gc
 import multiprocessing
-import statistics
 import time
 from collections.abc import Iterator
 from contextlib import suppress
@@ -14,7 +13,7 @@ from typing import Any
 from unittest.mock import patch
 
 from agent import Agents, Reply, Requests
-from race import MAX_LEN, MAX_SEQS, SMALL_MODEL, tokens_per_second
+from race import MAX_LEN, SMALL_MODEL
 
 from fuseplane import LLM, AsyncLLM, RequestOutputKind, SamplingParams
 from fuseplane.engine.messages import EngineInfo, Update
@@ -24,18 +23,6 @@ from fuseplane.frontend import engine_process
 # Hits do not depend on the weights, so a model of one small layer serves.
 TINY = {"num_hidden_layers": 1, "hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 1}
 BATCH, OUTPUT_TOKENS, STEPS_PER_SECOND = 32, 32, 250  # for the stand-ins; the steps are those of all replicas together
-
-
-def compare_speed(model: str, rounds: int) -> None:
-    settings = {"max_model_len": MAX_LEN, "max_num_seqs": MAX_SEQS, "disable_log_stats": True}
-    with LLM(model, **settings) as one, LLM(model, data_parallel_size=2, **settings) as two:
-        for llm in (one, two):
-            tokens_per_second(llm, "warm", 0)
-        speeds = [[tokens_per_second(llm, "batch32", seed) for llm in (one, two)] for seed in range(rounds)]
-    alone, both = map(statistics.median, zip(*speeds, strict=True))
-    ratios = sorted(both / alone for alone, both in speeds)
-    print(f"batch32, tokens/s: one engine {alone:.0f}, two replicas {both:.0f}")
-    print(f"ratio {statistics.median(ratios):.2f}, from {ratios[0]:.2f} to {ratios[-1]:.2f}")
 
 
 def prefix_hits(model: str, count: int) -> float:
@@ -102,12 +89,9 @@ def front_end_microseconds(model: str, count: int, num_requests: int) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", default=["speed", "hits", "front-end"], help="speed, hits or front-end")
+    parser.add_argument("parts", nargs="*", default=["hits", "front-end"], help="hits or front-end")
     parser.add_argument("--model", default=SMALL_MODEL)
-    parser.add_argument("--rounds", type=int, default=5)
     args = parser.parse_args()
-    if "speed" in args.parts:
-        compare_speed(args.model, args.rounds)
     for count in (1, 2, 4) if "hits" in args.parts else ():
         print(f"agent, {count} replicas: {prefix_hits(args.model, count):.1%} of prompt tokens are hits", flush=True)
     for count in (2, 8, 64) if "front-end" in args.parts else ():

@@ -16,9 +16,11 @@ from support.tokenizer import VOCAB_SIZE
 
 pytestmark = pytest.mark.usefixtures("forked_workers")
 TP, PP, EP = {"tensor_parallel_size": 2}, {"pipeline_parallel_size": 2}, {"enable_expert_parallel": True}
-LAYOUTS = {"TP x PP": TP | PP, "PP x EP": TP | PP | EP}
+DP = {"data_parallel_size": 2}
+LAYOUTS = {"TP x PP": TP | PP, "PP x EP": TP | PP | EP, "TP x DP": TP | DP, "DP x EP": TP | DP | EP}
+LAYOUTS |= {"PP x DP": PP | DP, "PP x DP x EP": PP | DP | EP}
 FUSIONS = ("unfused", "fuse_allreduce_rms", "enable_sp")
-SAMPLE = {("PP x EP", "fuse_allreduce_rms", True)}
+SAMPLE = {("PP x EP", "fuse_allreduce_rms", True), ("DP x EP", "fuse_allreduce_rms", True)}
 COMMON = {"max_logprobs": VOCAB_SIZE, "max_num_batched_tokens": 16, "skip_tokenizer_init": True}
 FEW = dict.fromkeys(range(20, 23), 9.0)  # among these, a random head is often right
 

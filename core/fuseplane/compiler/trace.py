@@ -54,7 +54,7 @@ def _divides(model: ModelDescription, size: int, replicas: int) -> bool:
 
 
 def _trace(model: ModelDescription, placement: Placement, outputs: Sequence[str]) -> fx.Graph:
-    """The graph's inputs are `cache`, `group` and fields of `Step`, by name. It gives logits, tokens and `outputs`."""
+    """The graph's inputs are `cache`, groups and fields of `Step`, by name. It gives logits, tokens and `outputs`."""
     recorder = Recorder(fx.Graph())
     tracing = Tracing(
         recorder=recorder,
@@ -72,6 +72,7 @@ def _trace(model: ModelDescription, placement: Placement, outputs: Sequence[str]
         checkpoint_format=model.checkpoint_format,
         placement=placement,
         group=recorder.input("group") if placement.size > 1 else None,
+        data_group=recorder.input("data_group") if placement.num_sharing_replicas > 1 else None,
     )
     sampling, masks = recorder.input("sampling"), recorder.input("masks")
     logits = model.architecture.forward(Scope("", tracing), model.config)

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from queue import SimpleQueue
 
 from fuseplane import ops
+from fuseplane.backend import Placement
 from fuseplane.compiler.trace import trace
 from fuseplane.config import EngineSettings
 from fuseplane.engine.messages import EngineInfo, NewRequest, Update
@@ -29,8 +30,8 @@ class Replicas:
     info: EngineInfo
 
     def __init__(self, given: EngineSettings, model: ModelDescription) -> None:
-        if given.enable_expert_parallel and not calls_of(trace(model), ops.experts):  # then nothing ties them together
-            given = given.model_copy(update={"enable_expert_parallel": False})
+        if given.enable_expert_parallel and not calls_of(trace(model, Placement.of(given)), ops.dispatch):
+            given = given.model_copy(update={"enable_expert_parallel": False})  # for nothing ties them together
         self._deliveries: SimpleQueue[Delivery] = SimpleQueue()
         self.supervisor = Supervisor(given, self._deliveries.put)
         self.close = self.supervisor.close

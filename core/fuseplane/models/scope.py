@@ -57,6 +57,7 @@ class Tracing:
     checkpoint_format: CheckpointFormat | None
     placement: Placement
     group: Value | None  # None on one rank
+    data_group: Value | None = None  # if replicas share the experts
     sequences: Value | None = None  # for a model that pools
     token_type_ids: Value | None = None  # for an encoder
     attention_indices: Iterator[int] = field(default_factory=count)
@@ -202,12 +203,18 @@ class Scope:
         gate_up = each.merged(dict.fromkeys(ups, inner), x.width, "expert", bias, num_experts)
         down = each.merged({last: x.width}, inner, "expert", bias, num_experts)
         if axis.size > 1:
-            own = divide(num_experts, axis.size, 1, "experts")[axis.rank]
+            each_rank = divide(num_experts, axis.size, 1, "experts")
+            own = each_rank[axis.rank]
             held: dict[str, Any] = {"first_expert": own.start, "num_experts": len(own), "total_experts": num_experts}
             gate_up, down = replace(gate_up, **held), replace(down, **held)
         if isinstance(gate, str):
             gate_up, down = (replace(weight, activation=gate) for weight in (gate_up, down))
-        return ops.experts(x, *choice, gate_up, down, gate)
+        if (peers := self.step.data_group) is None:
+            return ops.experts(x, *choice, gate_up, down, gate)
+        # A replica's ranks all have its tokens, so each exchanges them only with its peers in the other replicas.
+        theirs = tuple(each_rank[self.step.placement.rank :: self.step.placement.size])
+        results = ops.experts(*ops.dispatch(x, *choice, peers, theirs), gate_up, down, gate)
+        return ops.combine(results, choice[1], peers)
 
     def rms_norm(self, x: Value, name: str, eps: float, size: int | None = None, round_first: bool = True) -> Value:
         """With `size`, each run of that many values is normalised alone."""
