@@ -58,7 +58,11 @@ class DrafterPlan:
     @property
     def cost(self) -> float:
         """Of a draft token, as a share of the model's step."""
-        return _bytes_read(self.plan) / (_bytes_read(self.target) * self.target.settings.pipeline_parallel_size)
+        place = self.target.target.planned.placement
+        # Each replica has all of a head's experts, but they get only its own tokens.
+        experts = sum(one.num_bytes for one in self.plan.linear_weights if one.num_experts)
+        own = _bytes_read(self.plan) - experts * (1 - 1 / place.num_sharing_replicas)
+        return own / (_bytes_read(self.target) * place.pipeline.size)
 
     def add_memory(self, target: MemoryPlan, own: MemoryPlan) -> MemoryPlan:
         """The sum of two plans that have no blocks yet. The drafter has one block for each of the model's."""
