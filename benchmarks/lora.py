@@ -3,12 +3,12 @@
 import argparse
 import random
 import time
-from collections import Counter
+from collections import defaultdict
 from pathlib import Path
 
 from race import SMALL_MODEL
 
-from fuseplane import LLM, LoRARequest, SamplingParams
+from fuseplane import LLM, LoRARequest, SamplingParams, TokensPrompt
 
 
 def write_adapters(model: str, folders: list[Path], rank: int) -> None:
@@ -50,11 +50,11 @@ def main() -> None:
     print(f"{'base tokens/s':>14}{'with LoRA':>11}{'share':>8}{'prefill':>9}{'decode':>8}")
     for _ in range(args.rounds):
         for index in range(args.batch):
-            prompt = {"prompt_token_ids": rng.choices(range(100, 10_000), k=args.input)}
-            for llm, chosen in ((base, None), (adapted, requests[index % len(requests)])):
+            prompt = TokensPrompt(prompt_token_ids=rng.choices(range(100, 10_000), k=args.input))
+            for llm, request in ((base, None), (adapted, requests[index % len(requests)])):
                 inputs = llm.engine.inputs
-                llm.engine.add(inputs.make_request(prompt, params, lora=inputs.lora_for(chosen)))
-        seconds: Counter[tuple[LLM, bool]] = Counter()
+                llm.engine.add(inputs.make_request(prompt, params, lora=inputs.lora_for(request)))
+        seconds = defaultdict[tuple[LLM, bool], float](float)
         while base.engine.has_work:  # step by step in turn, so that the machine's noise falls on both
             for llm in (base, adapted):
                 before, begin = llm.get_stats().first_tokens, time.perf_counter()

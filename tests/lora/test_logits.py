@@ -25,7 +25,7 @@ from support.logits import (
     recorded_logits,
     transformers_logits,
 )
-from support.models import TINY_VOCABULARY, edit_json, llama_config, save_model
+from support.models import TINY_VOCABULARY, edit_json, lively_model, llama_config, save_model
 from support.requests import generated_ids, greedy, tokens
 
 slow = pytest.mark.slow
@@ -179,3 +179,24 @@ def test_repacked_weights_on_disk_follow_the_adapter(make_llm, tiny_llama, tmp_p
             if thread.name == "fuseplane-weight-cache":
                 thread.join()
     assert len(list((tmp_path / "cache/weights").iterdir())) == 2
+
+
+@slow
+@pytest.mark.parametrize("is_encoder", [True, False])
+def test_embeddings(make_llm, tmp_path, is_encoder):
+    sizes = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "num_attention_heads": 4}
+    config = transformers.BertConfig(**sizes, vocab_size=400) if is_encoder else llama_config()
+    model = lively_model(config, model_class=transformers.BertModel if is_encoder else transformers.LlamaModel)
+    model.save_pretrained(base := tmp_path / "base")
+    targets = ["query", "value", "output.dense", "word_embeddings"] if is_encoder else "all-linear"
+    adapter = save_adapter(transformers.AutoModel.from_pretrained(base), tmp_path / "adapter", target_modules=targets)
+    with torch.no_grad():
+        expected = adapter.reference(torch.tensor([IDS])).last_hidden_state[0, 0 if is_encoder else -1]
+    if is_encoder:  # as if it had been trained under a head
+        tensors = load_file(path := adapter.folder / "adapter_model.safetensors")
+        save_file({name.replace(".model.", ".model.bert.", 1): one.clone() for name, one in tensors.items()}, path)
+    settings = {"runner": "pooling", "skip_tokenizer_init": True}
+    served, merged = make_llm(base, enable_lora=True, **settings), make_llm(adapter.folder, **settings)
+    for llm, request in ((served, adapter.request), (merged, None)):
+        (output,) = llm.embed(tokens(IDS), lora_request=request, use_tqdm=False)
+        assert_logits_close(torch.tensor(output.outputs.embedding), expected / expected.norm(), 1e-5)

@@ -24,8 +24,9 @@ def save_adapter(base, folder, seed=0, **config):
     """Everything that PEFT would train is random, and large enough to change every token."""
     from peft import LoraConfig, get_peft_model
 
+    loaded = base if isinstance(base, torch.nn.Module) else load_reference(base)
     with warnings.catch_warnings(action="ignore"), torch.no_grad():
-        model = get_peft_model(load_reference(base), LoraConfig(**{"r": 4, "target_modules": "all-linear"} | config))
+        model = get_peft_model(loaded, LoraConfig(**{"r": 4, "target_modules": "all-linear"} | config))
         generator = torch.Generator().manual_seed(seed)
         for parameter in model.parameters():
             if parameter.requires_grad:

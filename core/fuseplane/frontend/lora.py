@@ -79,7 +79,7 @@ class Loras:
         return loaded
 
     def _checked(self, adapter: PeftAdapter, contents: Contents) -> dict[str, torch.Tensor]:
-        tensors, settings = {}, self._settings
+        tensors, settings = dict[str, torch.Tensor](), self._settings
         for name, factors in contents.modules.items():
             kind = name.rpartition(".")[2]
             if settings.lora_target_modules and kind not in settings.lora_target_modules:

@@ -112,6 +112,8 @@ class PeftAdapter:
         contents, config = Contents({}, {}), self.config
 
         def own(name: str) -> str:
+            if model.is_encoder:
+                return re.sub(r"^(bert|roberta)\.", "", name)
             return name if isinstance(model, TransformersConfig) else decoder_name(name, model.names)
 
         for name, tensor in self._tensors().items():
