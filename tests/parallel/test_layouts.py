@@ -23,6 +23,18 @@ FUSIONS = ("unfused", "fuse_allreduce_rms", "enable_sp")
 SAMPLE = {("PP x EP", "fuse_allreduce_rms", True), ("DP x EP", "fuse_allreduce_rms", True)}
 COMMON = {"max_logprobs": VOCAB_SIZE, "max_num_batched_tokens": 16, "skip_tokenizer_init": True}
 FEW = dict.fromkeys(range(20, 23), 9.0)  # among these, a random head is often right
+# No platform has sequence parallelism for float32. With this cell, the CPU runs it on Gloo.
+SHARDING = """
+from fuseplane.backend import Cell
+
+@hookimpl
+def fuseplane_fusion_support(device):
+    return [Cell("enable_sp", on_from_level=None)]
+"""
+
+
+def fusions_of(layout):
+    return FUSIONS if TP.keys() <= LAYOUTS[layout].keys() else FUSIONS[:1]
 
 
 def fusing(fusion):
@@ -62,10 +74,14 @@ def one_rank(tmp_path_factory):
     ("layout", "fusion", "speculates"),
     [
         pytest.param(*case, marks=() if case in SAMPLE else pytest.mark.slow)
-        for case in ((layout, fusion, on) for layout in LAYOUTS for fusion in FUSIONS for on in (False, True))
+        for case in (
+            (layout, fusion, on) for layout in LAYOUTS for fusion in fusions_of(layout) for on in (False, True)
+        )
     ],
 )
-def test_on_the_cpu(make_llm, one_rank, layout, fusion, speculates):
+def test_on_the_cpu(make_llm, install_backend, one_rank, layout, fusion, speculates):
+    if fusion == "enable_sp":
+        install_backend("sharding", SHARDING)
     oracle, expected = one_rank
     drafts = oracle.config | {"num_speculative_tokens": 2, "disable_by_batch_size": 10**6}
     settings = COMMON | LAYOUTS[layout] | fusing(fusion) | {"speculative_config": drafts if speculates else None}
@@ -77,10 +93,14 @@ def test_on_the_cpu(make_llm, one_rank, layout, fusion, speculates):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize(
-    ("platform", "fusion"),
-    [("cuda_sm90", "fuse_allreduce_rms"), ("cuda_sm90", "enable_sp"), ("rocm", "fuse_allreduce_rms")],
+    ("layout", "platform", "fusion"),
+    [
+        (layout, platform, fusion)
+        for layout in LAYOUTS
+        for platform, count in (("cuda_sm90", 2), ("rocm", 1))  # ROCm has no sequence parallelism
+        for fusion in fusions_of(layout)[1 : 1 + count] or ["unfused"]
+    ],
 )
 def test_on_emulated_gpus(make_llm, tmp_path, layout, platform, fusion):
     """The fused all-reduces take only 16 bits. Every token takes every expert, so no rounding changes a choice."""

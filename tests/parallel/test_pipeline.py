@@ -3,6 +3,8 @@
 import functools
 
 import pytest
+import torch
+from speculation.test_draft_heads import FEW, HEADS, assert_drafts_match, drafting_llm
 
 from fuseplane import BeamSearchParams, SamplingParams
 from fuseplane.config import EngineSettings
@@ -14,6 +16,7 @@ from support.cache import assert_idle
 from support.families import FAMILIES, family_config
 from support.logits import assert_logits_close, engine_logits, random_ids
 from support.models import save_model
+from support.pooling import save
 from support.requests import generated_ids, greedy, tokens
 
 pytestmark = pytest.mark.usefixtures("forked_workers")
@@ -60,9 +63,9 @@ def test_requests_under_pressure_fare_as_on_one_rank(make_llm, saved, family, se
         assert_idle(llm)
         return generated_ids(outputs), [[*row] for row in outputs[1].prompt_logprobs[1:]], beams.sequences[0].tokens
 
-    one, several = ({"pipeline_parallel_size": 1}, {})
     settings = TIGHT | {"pipeline_parallel_size": 2} | settings
-    assert run(make_llm(saved(family), **settings | several)) == run(make_llm(saved(family), **settings | one))
+    several, one = (make_llm(saved(family), **settings | own) for own in ({}, {"pipeline_parallel_size": 1}))
+    assert run(several) == run(one)
 
 
 def test_each_stage_has_a_batch_and_an_abort_harms_no_other(make_llm):
@@ -81,6 +84,40 @@ def test_each_stage_has_a_batch_and_an_abort_harms_no_other(make_llm):
         engine.step()
     assert generated_ids(map(final_output, requests[1:5])) == expected[1:5]
     assert_idle(llm)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["deepseek_v3", "speculators", "eagle3 on a hybrid"])
+def test_a_head_drafts_for_batches_that_take_turns(make_llm, tmp_path, name):
+    oracle, prompts = HEADS[name](tmp_path), [tokens(random_ids(5 + 4 * seed, seed)) for seed in range(5)]
+    params = greedy(14, logit_bias=FEW)
+    llm, seen = drafting_llm(make_llm, oracle, pipeline_parallel_size=2, **TIGHT)
+    outputs = [one.generate(prompts, params, use_tqdm=False) for one in (llm, make_llm(oracle.model))]
+    assert generated_ids(outputs[0]) == generated_ids(outputs[1])
+    assert_drafts_match(seen, oracle)
+    assert len(seen) > 10 and llm.get_stats().accepted_tokens
+    assert_idle(llm)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("method", ["ngram", "draft_model"])
+def test_other_proposers(make_llm, saved, method):
+    model, prompts = saved("qwen3_5"), [tokens(random_ids(5 + seed, seed)) for seed in range(6)]
+    config = {"method": method, "disable_by_batch_size": 999} | ({} if method == "ngram" else {"model": model})
+    llm = make_llm(model, speculative_config=config, pipeline_parallel_size=2, **TIGHT)
+    llm.engine.core.proposer.cost = 0
+    outputs = [one.generate(prompts, greedy(24, logit_bias=FEW), use_tqdm=False) for one in (llm, make_llm(model))]
+    assert generated_ids(outputs[0]) == generated_ids(outputs[1])
+    assert llm.get_stats().accepted_tokens and llm.get_stats().preemptions
+    assert_idle(llm)
+
+
+@pytest.mark.slow
+def test_an_encoder(make_llm, tmp_path):
+    save(tmp_path, "BertModel")
+    prompts = [tokens(random_ids(length, length, vocab_size=40)) for length in (5, 9, 7)]
+    outputs = (make_llm(tmp_path, pipeline_parallel_size=size).embed(prompts, use_tqdm=False) for size in (1, 2))
+    assert_logits_close(*(torch.tensor([one.outputs.embedding for one in each]) for each in outputs))
 
 
 def stages_of(model, **settings):

@@ -36,8 +36,9 @@ def ray():
 
 
 @pytest.mark.slow
-def test_generating_across_two_nodes(make_llm, ray):
-    llm = make_llm(tensor_parallel_size=2, distributed_executor_backend="ray", disabled_kernels=["cpu_shared_*"])
+@pytest.mark.parametrize("size", ["tensor_parallel_size", "pipeline_parallel_size"])
+def test_generating_across_two_nodes(make_llm, ray, size):
+    llm = make_llm(**{size: 2}, distributed_executor_backend="ray", disabled_kernels=["cpu_shared_*"])
     runner = llm.engine.core.runner
     (group,) = (one for one in ray.util.placement_group_table().values() if one["state"] == "CREATED")
     assert len(set(group["bundles_to_node_id"].values())) == 2

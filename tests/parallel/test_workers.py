@@ -73,6 +73,15 @@ def test_a_rank_that_is_killed_or_stopped_in_mid_stream(make_llm, forked_workers
     assert_dead(llm, pids, f"rank {rank} has (exited|made no progress)")
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(("rank", "number"), [(0, signal.SIGKILL), (0, signal.SIGSTOP), (1, signal.SIGSTOP)])
+def test_a_stage_that_is_killed_or_stopped_in_mid_stream(make_llm, forked_workers, rank, number):
+    llm = make_llm(pipeline_parallel_size=2, worker_timeout=2)
+    pids = pids_of(llm)
+    after_steps(llm, 3, lambda: os.kill(pids[rank], number))
+    assert_dead(llm, pids, f"rank {rank} has (exited|made no progress)")
+
+
 def test_a_rank_that_dies_while_idle_fails_the_health_check(make_llm, forked_workers):
     llm = make_llm(tensor_parallel_size=2)
     llm.engine.check_health()
@@ -106,8 +115,9 @@ def test_a_slow_step_is_not_taken_for_a_hang(make_llm, install_backend):
     assert len(output.outputs[0].token_ids) == 5
 
 
-def test_ctrl_c_leaves_the_ranks_in_step(make_llm, forked_workers):
-    llm = make_llm(tensor_parallel_size=2)
+@pytest.mark.parametrize("axis", ["tensor", pytest.param("pipeline", marks=pytest.mark.slow)])
+def test_ctrl_c_leaves_the_ranks_in_step(make_llm, forked_workers, axis):
+    llm = make_llm(**{f"{axis}_parallel_size": 2})
     (expected,) = llm.generate("the cat", SHORT, use_tqdm=False)
     for delay in range(1, 20):
         with pytest.raises(KeyboardInterrupt):

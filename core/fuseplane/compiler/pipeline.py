@@ -134,6 +134,6 @@ def _keep_own_cache(graph: fx.Graph, selector: Selector) -> None:
                 node.update_kwarg(name, own[arg])
     cache = replace(groups.whole, layers=tuple(own[layer] for layer in layers), state_layers=tuple(states))
     members = [tuple(own[layer] for layer in group if layer in own) for group in groups.members]
-    numbers = tuple(number for number, group in enumerate(members) if group)
+    numbers = tuple(number for number, group in enumerate(members) if group) or (0,)  # an encoder has no cache
     selector.groups = CacheGroups(cache, tuple(members[number] for number in numbers), groups, numbers)
     selector.attention = [selector.attention[number] for number in numbers]
