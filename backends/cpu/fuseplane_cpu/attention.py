@@ -173,5 +173,5 @@ KERNELS = (
     native_kernel(NAME, ops.attention, _attention, unless_ours),
     native_kernel(NAME, ops.write_kv, _write_kv, unless_ours),
     native_kernel(NAME, ops.attention_top_k, _top_k, unless_ours),
-    native_kernel("cpu_layer_norm", ops.layer_norm, _layer_norm, lambda site: unless_one_format(site.args["x"])),
+    native_kernel("cpu_layer_norm", ops.layer_norm, _layer_norm, lambda site: unless_one_format(site.args["x"]), "x"),
 )

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from fuseplane import ops
-from fuseplane.backend import Sequences, Site, StateLayer, States
+from fuseplane.backend import Kernel, Runtime, Sequences, Site, StateLayer, States
 from fuseplane_cpu.instruction import FORMATS, Instruction, matrix
-from fuseplane_cpu.native import native_kernel, unless_one_format
+from fuseplane_cpu.native import NativeCall, native_kernel, unless_one_format
 from fuseplane_cpu.recurrent import state_fields
 
 _FUNCTIONS = ("identity", "gelu", "gelu_tanh", "relu", "tanh")
@@ -52,7 +52,12 @@ def _declines(site: Site) -> str | None:
     return unless_one_format(*map(args.get, ("x", "query", "key", "value")))
 
 
-KERNELS = tuple(
-    native_kernel(f"cpu_{op.name}", op, encode, _declines)
-    for op, encode in ((ops.encoder_attention, _encoder_attention), (ops.activate, _activate), (ops.pool, _pool))
+def _load_activate(site: Site, runtime: Runtime) -> NativeCall:
+    return NativeCall(_activate, site, runtime, overwrites="x" if site.outputs[0] == site.args["x"] else None)
+
+
+KERNELS = (
+    native_kernel("cpu_encoder_attention", ops.encoder_attention, _encoder_attention, _declines),
+    Kernel("cpu_activate", ops.activate.name, _load_activate, _declines, is_invariant=True),
+    native_kernel("cpu_pool", ops.pool, _pool, _declines),
 )

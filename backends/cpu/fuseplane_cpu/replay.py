@@ -15,6 +15,7 @@ import torch
 
 from fuseplane.backend import Call, CUDAGraphMode, Program, Runtime, Slot, TensorSpec
 from fuseplane_cpu.instruction import Instruction
+from fuseplane_cpu.memory import Arena
 from fuseplane_cpu.native import NativeCall, row_count
 from fuseplane_cpu.runtime import CpuRuntime
 
@@ -68,6 +69,11 @@ def _assign_buffers(program: Program) -> dict[Slot, torch.Tensor]:
     buffers = dict(program.inputs)
     owned: set[Slot] = set()
     idle: defaultdict[TensorSpec, list[torch.Tensor]] = defaultdict(list)
+    arena, capacity = Arena(), program.step.capacity
+
+    def allocate(spec: TensorSpec) -> torch.Tensor:
+        return arena.take(spec.num_bytes(capacity)).view(spec.dtype).view(spec.shape(capacity))
+
     for call in program.calls:
         reused = call.inputs[call.run.overwrites] if isinstance(call.run, NativeCall) and call.run.overwrites else None
         if call.is_view:
@@ -80,9 +86,7 @@ def _assign_buffers(program: Program) -> dict[Slot, torch.Tensor]:
             for slot in call.outputs:
                 spec = slot.spec
                 spare = idle[spec]
-                buffers[slot] = (
-                    spare.pop() if spare else torch.empty(spec.shape(program.step.capacity), dtype=spec.dtype)
-                )
+                buffers[slot] = spare.pop() if spare else allocate(spec)
         for slot in owned.intersection(call.releases):
             idle[slot.spec].append(buffers[slot])
     return buffers

@@ -20,7 +20,7 @@ from fuseplane.sampling_params import SamplingParams
 from fuseplane.text.tokenizer import Tokenizer
 
 Vector = NDArray[np.float32]
-Encode = Callable[[str, str, int | None], list[int]]
+_TEXTS_AT_ONCE = 256  # that the tokenizer's threads share
 _NO_OUTPUT = SamplingParams(max_tokens=0, temperature=0, seed=0, ignore_eos=True, detokenize=False)
 
 
@@ -65,7 +65,7 @@ class Pooler:
         assert model.pooling
         self._inputs, self._pooling, self._limit = inputs, model.pooling, model.max_context
         self._has_types = getattr(model.config, "type_vocab_size", 1) > 1
-        self._frame = cache(lambda count: inputs.require_tokenizer("a text prompt").frame(count))
+        self._frame = cache(lambda count: self._tokenizer.frame(count))
 
     def job(self, inputs: Sequence[Any], given: Any, options: Mapping[str, Any]) -> Job:
         """`inputs` has the prompts, or else the queries and the documents. One query goes with every document."""
@@ -120,50 +120,71 @@ class Pooler:
         return params
 
     def _job(self, inputs: list[tuple[Any, ...]], each: Sequence[PoolingParams], extras: dict[str, Any]) -> Job:
-        requests, encode = [], lru_cache(2)(self._encode)  # a query that goes with many documents is tokenised once
-        for index, (parts, params) in enumerate(zip(inputs, each, strict=True)):
+        """An input is one prompt, or the two texts of a pair."""
+        requests: list[Request] = []
+        prepare = lru_cache(2)(self._prepare)  # one query may go with many documents
+        for start in range(0, len(inputs), _TEXTS_AT_ONCE):
+            texts: dict[int, list[str]] = {}
             try:
-                requests.append(self._request(parts, params, extras, encode))
+                for index in range(start, min(start + _TEXTS_AT_ONCE, len(inputs))):
+                    texts[index] = self._texts(inputs[index], each[index], prepare)
+                distinct = list({text for some in texts.values() for text in some})
+                encoded = dict(zip(distinct, self._tokenizer.encode_many(distinct) if distinct else (), strict=True))
+                for index, some in texts.items():
+                    requests.append(
+                        self._request(inputs[index][0], [encoded[one] for one in some], each[index], extras)
+                    )
             except RequestError as error:
                 raise type(error)(f"prompt {index}: {error}" if len(inputs) > 1 else str(error)) from None
         return Job(requests, [partial(self._finish, params) for params in each])
 
-    def _request(
-        self, parts: tuple[Any, ...], params: PoolingParams, extras: dict[str, Any], encode: Encode
-    ) -> Request:
-        """Its parts are one prompt, or the two texts of a pair."""
-        fields = [dict(part) if isinstance(part, Mapping) else {"prompt": part} for part in parts]
-        wanted = params.truncate_prompt_tokens
-        limit, prompt, types = wanted if wanted and wanted > 0 else self._limit, fields[0], None
-        if len(parts) == 1 and (token_ids := prompt.get("prompt_token_ids")) is not None:
-            token_ids = _cut(listed(token_ids), limit, params) if wanted else listed(token_ids)
+    @property
+    def _tokenizer(self) -> Tokenizer:
+        return self._inputs.require_tokenizer("a text prompt")
+
+    def _texts(self, parts: tuple[Any, ...], params: PoolingParams, prepare: Callable[..., str]) -> list[str]:
+        """As they are to be tokenised. A prompt of token ids has none."""
+        if len(parts) == 1 and _fields(parts[0]).get("prompt_token_ids") is not None:
+            return []
+        pooling, texts = self._pooling, [_fields(part).get("prompt") for part in parts]
+        for text, part in zip(texts, parts, strict=True):
+            if not isinstance(text, str):
+                raise RequestError(f"{part!r:.60} is not a text; give a string")
+        prefix = pooling.prompts.get(params.prompt_name or pooling.default_prompt_name or "", "")
+        if prefix and not pooling.pools_prompt:
+            raise RequestError("this model has include_prompt=false, which is not supported; use no prompt")
+        limit = None if params.truncate_prompt_tokens else self._limit
+        return [prepare(before, text, limit) for before, text in zip((prefix, ""), texts, strict=False)]
+
+    def _prepare(self, prefix: str, text: str, limit: int | None) -> str:
+        text = (prefix + text).lower() if self._pooling.lowercases else prefix + text
+        self._tokenizer.check(text, limit)
+        return text
+
+    def _request(self, prompt: Any, pieces: list[list[int]], params: PoolingParams, extras: dict[str, Any]) -> Request:
+        """`pieces` has the ids of each of its texts."""
+        wanted, fields, types = params.truncate_prompt_tokens, _fields(prompt), None
+        limit = self._limit if wanted == -1 else wanted
+        if pieces:
+            token_ids, types = self._framed(pieces, params, limit)
         else:
-            token_ids, types = self._tokenize([one.get("prompt") for one in fields], params, limit, encode)
+            token_ids = _cut(given := listed(fields["prompt_token_ids"]), limit or len(given), params)
         if len(token_ids) > self._limit:
             raise RequestError(
                 f"the input has {len(token_ids)} tokens, more than this model's maximum context length of "
                 f"{self._limit}; shorten it, or set truncate_prompt_tokens=-1"
             )
-        request = self._inputs.make_request(prompt | {"prompt_token_ids": token_ids}, _NO_OUTPUT, pools=True, **extras)
-        request.new.token_type_ids = types if self._has_types and len(parts) > 1 else None
+        request = self._inputs.make_request({**fields, "prompt_token_ids": token_ids}, _NO_OUTPUT, pools=True, **extras)
+        request.new.token_type_ids = types if self._has_types and len(pieces) > 1 else None
         return request
 
-    def _tokenize(
-        self, texts: list[Any], params: PoolingParams, limit: int, encode: Encode
-    ) -> tuple[list[int], list[int]]:
+    def _framed(self, pieces: list[list[int]], params: PoolingParams, limit: int | None) -> tuple[list[int], list[int]]:
         """The ids and their types. Truncation keeps the tokenizer's own tokens, and shortens the longer text first."""
-        pooling = self._pooling
-        for text in texts:
-            if not isinstance(text, str):
-                raise RequestError(f"{text!r:.60} is not a text; give a string")
-        prefix = pooling.prompts.get(params.prompt_name or pooling.default_prompt_name or "", "")
-        if prefix and not pooling.pools_prompt:
-            raise RequestError("this model has include_prompt=false, which is not supported; use no prompt")
-        bound = None if params.truncate_prompt_tokens else limit
-        pieces = [encode(before, text, bound) for before, text in zip((prefix, ""), texts, strict=False)]
-        frame = [(token, kind) for token, kind in self._frame(len(texts)) if token is None or params.add_special_tokens]
-        if params.truncate_prompt_tokens:
-            if (room := limit - len(frame) + len(texts)) < len(texts):
+        frame = [
+            (token, kind) for token, kind in self._frame(len(pieces)) if token is None or params.add_special_tokens
+        ]
+        if limit:
+            if (room := limit - len(frame) + len(pieces)) < len(pieces):
                 raise RequestError(f"truncate_prompt_tokens={limit} leaves no room for the text; raise it")
             shares = [room]
             if len(pieces) > 1:
@@ -172,14 +193,11 @@ class Pooler:
             pieces = [_cut(piece, share, params) for piece, share in zip(pieces, shares, strict=True)]
         token_ids: list[int] = []
         types: list[int] = []
+        remaining = iter(pieces)
         for token, kind in frame:
-            token_ids += pieces.pop(0) if token is None else [token]
+            token_ids += next(remaining) if token is None else [token]
             types += [kind] * (len(token_ids) - len(types))
         return token_ids, types
-
-    def _encode(self, prefix: str, text: str, limit: int | None) -> list[int]:
-        text = (prefix + text).lower() if self._pooling.lowercases else prefix + text
-        return self._inputs.require_tokenizer("a text prompt").encode(text, add_special_tokens=False, limit=limit)
 
     def _finish(self, params: PoolingParams, vector: Vector) -> Vector:
         pooling = self._pooling
@@ -191,6 +209,10 @@ class Pooler:
             return _normalized(vector)
         logits = torch.from_numpy(vector)
         return (logits.sigmoid() if pooling.activation == "sigmoid" else logits.softmax(0)).numpy()
+
+
+def _fields(prompt: Any) -> Mapping[str, Any]:
+    return prompt if isinstance(prompt, Mapping) else {"prompt": prompt}
 
 
 def _cut(token_ids: list[int], count: int, params: PoolingParams) -> list[int]:

@@ -49,8 +49,12 @@ class Tokenizer:
 
     def encode(self, text: str, add_special_tokens: bool = True, *, limit: int | None = None) -> list[int]:
         """A text with far more tokens than `limit`, the context's length, is refused before it is tokenised whole."""
-        self._check(text, limit)
+        self.check(text, limit)
         return self._encode(text, add_special_tokens)
+
+    def encode_many(self, texts: list[str]) -> list[list[int]]:
+        """Texts that have passed `check`, on several threads, and with no tokens added."""
+        return [one.ids for one in self._inner.encode_batch_fast(texts, add_special_tokens=False)]
 
     def frame(self, num_texts: int) -> list[tuple[int | None, int]]:
         """The tokens that it puts around one text or a pair, with None for each text. Each comes with its type id."""
@@ -90,7 +94,7 @@ class Tokenizer:
         escaped = chat.with_input(escaper.escape)
         chat = escaped if escaper.has_typed_tokens else chat
         text = chat.render()
-        self._check(escaper.unescape(text), limit)
+        self.check(escaper.unescape(text), limit)
         for option in ("documents",) if may_hide_tools else ("documents", "tools"):
             chat.require_shown(option, text)
         shows_tools = not may_hide_tools or chat.shows("tools", text)
@@ -153,7 +157,7 @@ class Tokenizer:
         """The tokenizers library's `AddedToken`s, by id."""
         return self._inner.get_added_tokens_decoder()
 
-    def _check(self, text: str, limit: int | None) -> None:
+    def check(self, text: str, limit: int | None) -> None:
         try:
             text.encode()
         except UnicodeEncodeError as error:
@@ -279,6 +283,9 @@ class TransformersTokenizer(Tokenizer):
 
     def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
         return list(self._inner.encode(text, add_special_tokens=add_special_tokens, verbose=False))
+
+    def encode_many(self, texts: list[str]) -> list[list[int]]:
+        return [self._encode(text, add_special_tokens=False) for text in texts]
 
     def _encode_texts(self, texts: list[str]) -> tuple[list[int], ...]:
         found = self._inner(*texts, return_token_type_ids=True, return_special_tokens_mask=True)

@@ -32,21 +32,25 @@ struct PoolArguments {
   int64_t width, format, mode;
 };
 
-// Attention has a query in each lane, so a softmax never sums across lanes, and keys and values need no transposing.
+// Attention has a query in each lane, so a softmax never sums across lanes.
 constexpr long kQueries = 2 * kLanes, kTaskQueries = 128, kPoolColumns = 64;
+constexpr float kTailEnd = 6.5f;  // beyond it, GELU is ReLU to 3e-10
 
 // out[row] = the sum over k of left[row * row_step + k * depth_step] * right[k], for kRows rows of two vectors.
 template <int kRows>
-INLINE void multiply_rows(const float* left, long row_step, long depth_step, long depth, const Vec* right, Vec* out) {
+__attribute__((noinline)) void multiply_rows(const float* left, long row_step, long depth_step, long depth, const Vec* right, Vec* out) {
   Vec sums[kRows][2];
   UNROLL for (int r = 0; r < kRows; r++) sums[r][0] = sums[r][1] = Vec{};
-  for (const Vec* end = right + 2 * depth; right < end; right += 2, left += depth_step) {
+  do {
+    const Vec first = right[0], second = right[1];
     UNROLL for (int r = 0; r < kRows; r++) {
-      const Vec factor = splat(left[r * row_step]);
-      add_product(sums[r][0], right[0], factor), add_product(sums[r][1], right[1], factor);
+      const float factor = left[r * row_step];
+      add_product(sums[r][0], first, factor), add_product(sums[r][1], second, factor);
     }
-  }
-  UNROLL for (int r = 0; r < kRows; r++) out[2 * r] = sums[r][0], out[2 * r + 1] = sums[r][1];
+    right += 2, left += depth_step;
+  } while (--depth);
+  // Were these one copy of the array, GCC would keep the sums in memory.
+  UNROLL for (int r = 0; r < kRows; r++) UNROLL for (int v = 0; v < 2; v++) *opaque(out + 2 * r + v) = sums[r][v];
 }
 
 // The last few rows go four at a time, so `left` and `out` have up to three spare ones.
@@ -60,57 +64,74 @@ INLINE void multiply(long rows, const float* left, long row_step, long depth_ste
 // One head, for the sequence's queries from `first` to `last`.
 template <class F>
 void attend(const AttentionArguments& a, long head, long start, long length, long first, long last, Worker& worker) {
-  const long size = a.head_size, padded = round_up(size, kLanes), column = head * size, rows = length + 3;
-  float* keys = reinterpret_cast<float*>(worker.scratch(sizeof(float) * (2 * rows * padded + (rows + 2 * padded + 3) * kQueries + padded)));
-  float *values = keys + rows * padded, *queries = values + rows * padded, *mixed = queries + padded * kQueries;
-  float* row = mixed + (padded + 3) * kQueries;
-  Vec* scores = reinterpret_cast<Vec*>(row + padded);
-  auto read = [&](const Matrix& from, long token, float* to) {
-    for (long i = 0; i < size; i += kLanes) store(to + i, read_some<F>(from.row<F>(start + token) + column + i, size - i));
-  };
-  for (long token = 0; token < length; token++) read(a.key, token, keys + token * padded), read(a.value, token, values + token * padded);
+  const long size = a.head_size, padded = round_up(size, kQueries), column = head * size, rows = length + 3;
+  // Keys are [token][padded], values [kQueries columns][token], queries [padded][query], and scores [token][query].
+  float* keys = reinterpret_cast<float*>(worker.scratch(sizeof(float) * (2 * rows * padded + (rows + padded) * kQueries)));
+  float *values = keys + rows * padded, *queries = values + rows * padded;
+  Vec* scores = reinterpret_cast<Vec*>(queries + padded * kQueries);
+  auto at = [=](const Matrix& matrix, long token) { return matrix.row<F>(start + token) + column; };
+  const Matrix query = a.query, key = a.key, value = a.value, out = a.out;
+  for (long token = 0; token < length; token++) {
+    for (long i = 0; i < padded; i += kLanes) {
+      store(keys + token * padded + i, read_some<F>(at(key, token) + i, size - i));
+      store(values + (i / kQueries * length + token) * kQueries + i % kQueries, read_some<F>(at(value, token) + i, size - i));
+    }
+  }
 
   const float scale = kLog2E / std::sqrt(float(size));
   for (; first < last; first += kQueries) {
     const long count = std::min(kQueries, last - first);
     if (count < kQueries) std::fill_n(queries, size * kQueries, 0.f);
     for (long q = 0; q < count; q++) {
-      read(a.query, first + q, row);
-      for (long i = 0; i < size; i++) queries[i * kQueries + q] = row[i] * scale;
+      for (long i = 0; i < size; i += kLanes) {
+        const Vec scaled = read_some<F>(at(query, first + q) + i, size - i) * scale;
+        UNROLL for (int lane = 0; lane < kLanes; lane++) queries[(i + lane) * kQueries + q] = scaled[lane];
+      }
     }
     multiply(length, keys, padded, 1, size, reinterpret_cast<Vec*>(queries), scores);
     Vec peaks[2] = {scores[0], scores[1]}, totals[2] = {};
     for (long k = 1; k < length; k++) UNROLL for (int v = 0; v < 2; v++) peaks[v] = vmax(peaks[v], scores[2 * k + v]);
-    for (long k = 0; k < length; k++) UNROLL for (int v = 0; v < 2; v++) totals[v] += scores[2 * k + v] = exp2(scores[2 * k + v] - peaks[v]);
-    multiply(size, values, 1, padded, length, scores, reinterpret_cast<Vec*>(mixed));
-    for (long q = 0; q < count; q++) {
-      const float inverse = 1 / totals[q / kLanes][q % kLanes];
-      for (long i = 0; i < size; i++) row[i] = mixed[i * kQueries + q];
-      for (long i = 0; i < size; i += kLanes) write_some<F>(a.out.row<F>(start + first + q) + column + i, size - i, load<Vec>(row + i) * inverse);
+    for (long k = 0; k < length; k++) {
+      UNROLL for (int v = 0; v < 2; v++) totals[v] += scores[2 * k + v] = exp2(scores[2 * k + v] - peaks[v]);
+      // A head is a few cache lines of each row, which the processor does not foresee. The next task is the next head.
+      for (long i = size; k < count && i < 2 * size; i += 64 / sizeof(Stored<F>))
+        for (const Matrix* matrix : {&query, &key, &value, &out}) __builtin_prefetch(at(*matrix, first + k) + i, 0, 2);
+    }
+    const Vec inverses[2] = {1 / totals[0], 1 / totals[1]};
+    for (long i = 0; i < size; i += kQueries) {
+      Vec mixed[2 * (kQueries + 3)];
+      multiply(count, reinterpret_cast<float*>(scores), 1, kQueries, length, reinterpret_cast<Vec*>(values + i * length), mixed);
+      for (long q = 0; q < count; q++) {
+        const float inverse = reinterpret_cast<const float*>(inverses)[q];
+        UNROLL for (int v = 0; v < 2; v++) write_some<F>(at(out, first + q) + i + v * kLanes, size - i - v * kLanes, mixed[2 * q + v] * inverse);
+      }
     }
   }
 }
 
-// x times the normal distribution below it, right to 1e-7. The logarithm of the tail beyond |x| is a minimax polynomial.
-INLINE Vec exact_gelu(Vec x) {
+// The logarithm to base 2 of the normal distribution's tail beyond |x|: a minimax polynomial that gives GELU to 1e-7.
+INLINE Vec log_tail(Vec x) {
   constexpr float kTerms[] = {-9.99999094e-1f, -1.151145f, -4.5893461e-1f, -5.32054625e-2f, 7.9540548e-3f, -7.32417851e-4f, 2.90548378e-5f};
-  constexpr int kDegree = sizeof kTerms / sizeof *kTerms - 1;
-  const Vec size = vmin(magnitude(x), splat(6.5f));
-  Vec power = splat(kTerms[kDegree]);
-  UNROLL for (int term = kDegree - 1; term >= 0; term--) power = multiply_add(power, size, splat(kTerms[term]));
-  return multiply_add(-size, exp2(power), vmax(Vec{}, x));
+  const Vec size = vmin(magnitude(x), splat(kTailEnd));
+  Vec sum = splat(kTerms[6]);
+  UNROLL for (int term = 5; term >= 0; term--) sum = multiply_add(sum, size, splat(kTerms[term]));
+  return sum;
 }
 
-template <class Compute>
-INLINE void map_values(const ActivateArguments& a, Worker& worker, Compute compute) {
+// out = finish(x, begin(x)). Two short loops let the processor overlap more of these long chains than one would.
+template <class Begin, class Finish>
+INLINE void map_values(const ActivateArguments& a, Worker& worker, Begin begin, Finish finish) {
+  const long width = a.width;
+  Vec* begun = reinterpret_cast<Vec*>(worker.scratch(round_up(width, kLanes) * sizeof(float)));
   with_format(a.format, [&](auto format) {
     using F = decltype(format);
     auto run = [&](auto out_format) {
       using Out = decltype(out_format);
-      worker.for_each(*a.num_rows, [&](long row) {
+      worker.for_each(*a.num_rows, [=, &a](long row) {
         const Stored<F>* x = a.x.row<F>(row);
         Stored<Out>* out = a.out.row<Out>(row);
-        for (long i = 0, left = a.width; left > 0; i += kLanes, left -= kLanes) write_some<Out>(out + i, left, compute(read_some<F>(x + i, left)));
+        for (long i = 0; i < width; i += kLanes) begun[i / kLanes] = begin(read_some<F>(x + i, width - i));
+        for (long i = 0; i < width; i += kLanes) write_some<Out>(out + i, width - i, finish(read_some<F>(x + i, width - i), begun[i / kLanes]));
       });
     };
     a.out_format == a.format ? run(format) : run(Float32{});
@@ -156,13 +177,14 @@ EXPORT void encoder_attention(const AttentionArguments& a, Worker& worker) {
 }
 
 EXPORT void activate(const ActivateArguments& a, Worker& worker) {
-  switch (a.function) {
-    case kGelu: return map_values(a, worker, [](Vec x) { return exact_gelu(x); });
-    case kGeluTanh: return map_values(a, worker, [](Vec x) { return gelu(x); });
-    case kRelu: return map_values(a, worker, [](Vec x) { return vmax(Vec{}, x); });
-    case kTanh: return map_values(a, worker, [](Vec x) { return tanh(x); });
-    default: return map_values(a, worker, [](Vec x) { return x; });
+  if (a.function == kGelu) {
+    return map_values(a, worker, [](Vec x) { return log_tail(x); }, [](Vec x, Vec tail) {
+      return multiply_add(-vmin(magnitude(x), splat(kTailEnd)), exp2(tail), vmax(Vec{}, x));
+    });
   }
+  map_values(a, worker, [function = a.function](Vec x) {
+    return function == kGeluTanh ? gelu(x) : function == kTanh ? tanh(x) : function == kRelu ? vmax(Vec{}, x) : x;
+  }, [](Vec, Vec result) { return result; });
 }
 
 EXPORT void pool(const PoolArguments& a, Worker& worker) {
