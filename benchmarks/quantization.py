@@ -24,6 +24,7 @@ from race import MAX_LEN, MAX_SEQS, SMALL_MODEL, tokens_per_second
 from fuseplane import LLM, SamplingParams
 from fuseplane.backend import QuantScheme, WeightScheme
 from fuseplane.loading.online import ONLINE_SCHEMES
+from fuseplane.loading.weights import stored_weights
 
 WINDOW = 512
 FIRST_SCORED = WINDOW // 2
@@ -153,7 +154,8 @@ def main(folder: Path) -> None:
             windows = [tokens[index * WINDOW :][:WINDOW] for index in range(args.windows)]
         perplexity, divergences = quality(llm, windows, truths)
         base, error = base or perplexity, float(divergences.std()) / len(divergences) ** 0.5
-        num_bytes = gguf_bytes(Path(model)) if model in args.gguf else llm.engine.local.memory.weight_bytes
+        own_bytes = sum(weight.num_bytes for weight in stored_weights(llm.engine.local.plan.weights))
+        num_bytes = gguf_bytes(Path(model)) if model in args.gguf else own_bytes
         print(row(name, num_bytes, perplexity, base, float(divergences.mean()), error), flush=True)
         if not args.rounds:
             llm.close()

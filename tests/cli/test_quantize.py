@@ -6,18 +6,25 @@ import os
 import random
 import signal
 import string
+from dataclasses import replace
 
 import pytest
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
+from fuseplane.backend import Parameter
+from fuseplane.config import EngineSettings
 from fuseplane.errors import CheckpointError
 from fuseplane.loading import saving
+from fuseplane.loading.description import describe_model
 from fuseplane.loading.online import MIXED, ONLINE_SCHEMES
+from fuseplane.loading.weights import stored_weights
+from fuseplane.ops import dequantize_weight
+from fuseplane.plugins import Plugins
 from support.families import FAMILIES, family_config
 from support.logits import engine_logits, mean_kl, random_ids, transformers_logits
-from support.models import TINY_VOCABULARY, copy_model, lively_model, llama_config, save_model
+from support.models import TINY_VOCABULARY, copy_model, edit_json, lively_model, llama_config, save_model
 
 IDS = random_ids(48)
 slow = pytest.mark.slow
@@ -66,11 +73,21 @@ def test_the_copy_is_the_model_as_a_load_quantises_it(quantize, make_llm, tiny_l
 )
 def test_every_family_is_calibrated_and_saved(quantize, make_llm, tmp_path, text, family):
     model = save_family(family, tmp_path / "model")
-    out = quantize(model, "--calibration", text, "--calibration-tokens", 512)
-    stored = load_file(out / "model.safetensors")
-    assert not [name for name, one in stored.items() if "_proj" in name and one.ndim > 1 and name.endswith("weight")]
-    truth, logits = (engine_logits(make_llm(one, max_num_batched_tokens=64), IDS) for one in (model, out))
-    assert 0 < mean_kl(logits, truth) < 0.1 * mean_kl(truth.roll(1, 0), truth)
+    llm = make_llm(quantize(model, "--calibration", text, "--calibration-tokens", 512), max_num_batched_tokens=64)
+    assert engine_logits(llm, IDS).isfinite().all()
+    plan, saved = llm.engine.local.plan, llm.engine.model.open_weights("auto")
+    original = describe_model(EngineSettings(model=model, quantization=MIXED), Plugins()).open_weights("auto")
+    for weight in stored_weights(plan.weights):
+        if isinstance(weight, Parameter):
+            assert saved.parameter(weight).equal(original.parameter(weight))
+        elif weight.role != "router":
+            values, nearest, dense = (
+                torch.cat([dequantize_weight(part, spec.scheme) for part in source.linear(spec)])
+                for source, spec in ((saved, weight), (original, weight), (original, replace(weight, scheme=None)))
+            )
+            assert (values - dense).norm() < 0.2 * dense.norm()  # 4 bits cost 0.07, and feedback may double that
+            is_calibrated = weight.role in ("linear", "expert") and weight in plan.weights  # MLA's expansion is not
+            assert values.equal(nearest) != is_calibrated, weight.names
 
 
 @pytest.mark.parametrize("name", [MIXED, "w4a16"])
@@ -109,6 +126,18 @@ def test_calibration_helps_on_other_text(quantize, make_llm, tiny_llama, text, n
     assert calibrated < 0.85 * plain
 
 
+@slow
+@pytest.mark.parametrize("name", ["w4a16", "int8", "fp8"])
+@pytest.mark.parametrize("family", ["qwen2", "qwen3_moe"])
+def test_transformers_loads_the_same_weights(quantize, make_llm, tmp_path, family, name):
+    pytest.importorskip("compressed_tensors")
+    out = quantize(save_family(family, tmp_path / "model"), "-q", name)
+    config = json.loads((out / "config.json").read_text())["quantization_config"]
+    config["config_groups"]["group_0"]["input_activations"] = None  # the two would tip some to different codes
+    edit_json(out / "config.json", quantization_config=config)
+    assert mean_kl(engine_logits(make_llm(out), IDS), transformers_logits(out, IDS)) < 1e-3
+
+
 def test_bad_input_is_refused_and_leaves_nothing(command, quantize, tiny_llama, tmp_path, text):
     (short := tmp_path / "short.txt").write_text("Hello")
     (binary := tmp_path / "binary.txt").write_bytes(b"\xff\xfe" * 4000)
@@ -118,11 +147,21 @@ def test_bad_input_is_refused_and_leaves_nothing(command, quantize, tiny_llama, 
     save_file(tensors, spoiled / "model.safetensors")
     ragged = save_model(llama_config(intermediate_size=100), tmp_path / "ragged")
     gpt2 = save_model(transformers.GPT2Config(**TINY_VOCABULARY, n_embd=32, n_layer=1, n_head=2), tmp_path / "gpt2")
+    (adapter := tmp_path / "adapter").mkdir()
+    peft = {"peft_type": "LORA", "r": 2, "lora_alpha": 2, "base_model_name_or_path": str(tiny_llama)}
+    edit_json(adapter / "adapter_config.json", **peft, target_modules=["o_proj"])
+    factors = {"A": torch.ones(2, 64), "B": torch.ones(64, 2)}
+    prefix = "base_model.model.model.layers.0.self_attn.o_proj.lora_"
+    save_file({f"{prefix}{key}.weight": one for key, one in factors.items()}, adapter / "adapter_model.safetensors")
+    config = transformers.BertConfig(hidden_size=32, num_hidden_layers=1, num_attention_heads=2, vocab_size=32)
+    transformers.BertModel(config).save_pretrained(encoder := tmp_path / "encoder")
     cases = [
         ([tmp_path / "absent"], "does not exist"),
         ([quantize(tiny_llama, out="quantised")], "is quantised already"),
         ([ragged], "groups of 32, which do not divide the 100 inputs"),
         ([gpt2], "transposed"),
+        ([adapter], "is an adapter"),
+        ([encoder], "gives embeddings or scores"),
         *(([spoiled, "-q", name], "layers.1.mlp.up_proj") for name in (MIXED, "w4a16", "int8", "fp8")),
         ([spoiled, "--calibration", text], "not finite"),
         ([tiny_llama, "--calibration", tmp_path / "absent.txt"], "absent.txt cannot be read"),

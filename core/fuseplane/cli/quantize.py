@@ -68,6 +68,9 @@ def _quantize(settings: EngineSettings, name: str, text: str | None, num_tokens:
         raise CheckpointError(f"{settings.model} is an adapter; quantise its base, or merge it with PEFT first")
     if model.checkpoint_format or model.files.container:
         raise CheckpointError(f"{model.files.name} is quantised already, or is GGUF; give its 16-bit safetensors")
+    if model.adapter or model.pooling:
+        kind = "is an adapter" if model.adapter else "gives embeddings or scores"
+        raise CheckpointError(f"{settings.model} {kind}, so it cannot be saved; give --quantization when it loads")
     online = online_format(name, model.config, settings, plugins)
     # Other engines, and transformers' models in this one, tie an output layer only to a 16-bit embedding.
     if not online.layer_scheme.is_uint or isinstance(model.config, TransformersConfig):
@@ -75,6 +78,9 @@ def _quantize(settings: EngineSettings, name: str, text: str | None, num_tokens:
     model = replace(model, checkpoint_format=online)
     windows = [] if text is None else _windows(text, num_tokens, settings, model)
     rank = reference_rank(model, plugins, windows)
+    if online.layer_scheme.has_zeros and any(one.num_experts for one in rank.plan.linear_weights):
+        online.layer_scheme = replace(online.layer_scheme, has_zeros=False)  # transformers drops those of experts
+        rank = reference_rank(model, plugins, windows)
     weights = [one for one in stored_weights(rank.plan.weights) if isinstance(one, LinearWeight)]
     with model.files.unchanged():
         source = rank.open_weights()
