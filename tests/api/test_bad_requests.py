@@ -103,7 +103,7 @@ def test_parameters_spoilt_in_place_are_checked_again(llm):
 @pytest.mark.parametrize(
     ("settings", "cause"),
     [
-        ({"block_size": 12}, "8, 16, 32 or 64"),
+        ({"block_size": 12}, "8, 16, 32, 64, 128, 256, 512 or 1024"),
         ({"dtype": "int8"}, "bfloat16"),
         ({"gpu_memory_utilization": 1.5}, "gpu_memory_utilization"),
         ({"max_num_seqs": 0}, "max_num_seqs"),

@@ -33,7 +33,7 @@ def assert_refused(result, cause):
         ("generate MODEL --prompt a --max-tokens", "--max-tokens"),
         ("generate MODEL --prompt a --max-tokens many", "max_tokens"),
         ("generate MODEL --prompt a --temperature nan", "temperature"),
-        ("generate MODEL --prompt a --block-size 12", "8, 16, 32 or 64"),
+        ("generate MODEL --prompt a --block-size 12", "8, 16, 32, 64, 128, 256, 512 or 1024"),
         ("generate MODEL --prompt a --logit-bias {", "JSON"),
         ("generate MODEL --prompt a --logit-bias '{\"999\": 1}'", "outside the vocabulary"),
         ("generate MODEL --prompt a --max-model-len 9999", "512"),

@@ -36,7 +36,7 @@ def probe(options: Mapping[str, Settings]) -> Device:
     limits = Limits()
     architecture, warnings = _choose_isa(cast(CpuSettings, options[NAME]).isa)
     name = f"{limits.processor_name()}, {num_threads(options)} threads"
-    return Device(NAME, name, architecture, "cpu", limits.memory_bytes(), warnings=warnings)
+    return Device(NAME, name, architecture, "cpu", limits.memory_bytes(), warnings=warnings, shares_host_memory=True)
 
 
 def wants_fixed_point(device: Device) -> bool:

@@ -5,6 +5,7 @@ from fuseplane.backend.formats import CheckpointFormat, Container, Projection, Q
 from fuseplane.backend.fusion import Cell, Fusion, Needs, TokenRange
 from fuseplane.backend.hooks import INTERFACE_VERSION, hookimpl
 from fuseplane.backend.kernels import Kernel, Site
+from fuseplane.backend.limits import Buckets, StepLimits
 from fuseplane.backend.linear import HeadWeight, InputScale, LinearKernel, LinearWeight, PackedLinear, Saved
 from fuseplane.backend.output_formats import LiteralArguments, ReasoningFormat, TaggedArguments, ToolFormat
 from fuseplane.backend.parallel import Axis, Communicator, Cut, Group, Pending, Placement
@@ -25,6 +26,7 @@ from fuseplane.backend.states import StateLayer, States
 from fuseplane.backend.step import Sampling, Sequences, Step, TokenMasks
 from fuseplane.backend.tilings import Tilings, Tuning, token_bucket
 from fuseplane.backend.transport import Transport, Write
+from fuseplane.backend.whole_step import WholeStepRuntime
 from fuseplane.config.base import Settings
 from fuseplane.config.compilation import CUDAGraphMode
 from fuseplane.errors import CheckpointError, PlatformError, SettingsError
@@ -39,6 +41,7 @@ __all__ = [
     "AttentionBackend",
     "AttentionLayer",
     "Axis",
+    "Buckets",
     "CUDAGraphMode",
     "CacheSpec",
     "Call",
@@ -89,6 +92,7 @@ __all__ = [
     "StateLayer",
     "States",
     "Step",
+    "StepLimits",
     "TaggedArguments",
     "TensorSpec",
     "TensorStore",
@@ -100,6 +104,7 @@ __all__ = [
     "Tuning",
     "Unavailable",
     "WeightScheme",
+    "WholeStepRuntime",
     "Write",
     "hookimpl",
     "row_counts",

@@ -164,3 +164,4 @@ class AttentionBackend:
     shares_pool: bool = False  # its cache defines `attach`. If not, all of a model's layers are one cache group
     expands_latents: bool = False  # MLA's plans on its cache have `expanded_attention`, and not `latent_attention`
     serves_sparse: bool = False  # its cache defines `top_k` and `attend_sparse`. If not, it gets no layer with `top_k`
+    block_sizes: tuple[int, ...] = (8, 16, 32, 64)  # those that it takes, of the powers of two from 8 to 1,024

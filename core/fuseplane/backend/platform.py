@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, TypeAlias
 
+from fuseplane.backend.limits import Buckets, StepLimits
 from fuseplane.backend.parallel import Placement
 from fuseplane.backend.quantization import WeightScheme
 from fuseplane.backend.tilings import Tilings
@@ -36,7 +37,7 @@ class Device:
     platform: str
     name: str  # for people: the make and model
     architecture: str  # for kernels: what they may assume
-    torch_device: str  # where activations live
+    torch_device: str  # where activations live; "cpu" if they are another library's arrays
     memory_bytes: int  # what one engine could have, before it loads anything
     options: Mapping[str, Settings] = field(default_factory=dict)  # the plugins' settings, by namespace
     warnings: tuple[str, ...] = ()  # logged at start-up
@@ -45,10 +46,18 @@ class Device:
     lacking: frozenset[str] = frozenset()  # the functions that a backend would call, and those libraries lack
     placement: Placement = field(default_factory=Placement)  # set by the engine, for the rank that this serves
     peaks: Peaks | None = field(default=None, kw_only=True)  # None if they are not known for this very model
+    # Its memory is the host's, which ranks, swap space and other programs share. If unsaid: whether tensors are there.
+    shares_host_memory: bool | None = field(default=None, kw_only=True)
+    step_limits: StepLimits | None = field(default=None, kw_only=True)
+    buckets: Buckets | None = field(default=None, kw_only=True)  # if its runtime is a `WholeStepRuntime`
+
+    @property
+    def has_host_tensors(self) -> bool:
+        return self.torch_device == "cpu"
 
     @property
     def uses_host_memory(self) -> bool:
-        return self.torch_device == "cpu"
+        return self.has_host_tensors if self.shares_host_memory is None else self.shares_host_memory
 
 
 @dataclass(frozen=True)

@@ -94,3 +94,13 @@ class Step:
     @property
     def capacity(self) -> dict[str, int]:
         return row_counts(len(self.token_ids), len(self.logit_rows), self.num_ranks, self.num_replicas)
+
+    def padding(self, tokens: int, seqs: int, rows: int) -> list[tuple[torch.Tensor, int, int, int]]:
+        """What pads it to so many tokens, sequences and rows of logits: each a tensor, a range of it, and a value."""
+        own_tokens, own_seqs, own_rows, sampling = self.num_tokens, self.num_seqs, self.num_logit_rows, self.sampling
+        fills = [(self.token_ids, own_tokens, tokens, 0), (self.positions, own_tokens, tokens, 0)]
+        fills += [(one.slots, own_tokens, tokens, -1) for one in (self, *self.other_groups)]
+        fills += [(self.context_lens, own_seqs, seqs, 0), (self.query_starts, own_seqs + 1, seqs + 1, own_tokens)]
+        fills += [(self.logit_rows, own_rows, rows, 0), (sampling.temperature, own_rows, rows, 0)]
+        fills += [(sampling.edit_starts, own_rows + 1, rows + 1, 0)]  # a row that ends before it starts has no edits
+        return [fill for fill in fills if fill[1] < fill[2]]

@@ -28,7 +28,7 @@ class Interpreted(Target):
         found = (verdict.device for verdict in self.plugins.survey(None, {}) if verdict.device)
         memory = next((device.memory_bytes for device in found if device.uses_host_memory), None)
         memory = memory or os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2
-        return replace(self.planned, torch_device="cpu", memory_bytes=memory)
+        return replace(self.planned, torch_device="cpu", memory_bytes=memory, shares_host_memory=True)
 
     def new_runtime(self, device: Device) -> Runtime:
         runtime: Runtime | None = self.plugins.first("fuseplane_emulator", device)

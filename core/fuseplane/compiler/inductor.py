@@ -42,7 +42,7 @@ class Sizing:
 
 def sizings(device: Device, tokens: tuple[int, int], max_tokens: int) -> list[Sizing]:
     """For steps in this range: one for those up to `SHORT_STEP`, and one for the longer, where it has both."""
-    if device.uses_host_memory:
+    if device.has_host_tensors:
         return [Sizing(_HOST_HINT, None)]
     bound = max(_LEAST_BOUND, 1 << max_tokens.bit_length())
     hints = [_DECODE_HINT] * (tokens[0] <= SHORT_STEP) + [_PROMPT_HINT] * (tokens[1] > SHORT_STEP)
@@ -94,4 +94,4 @@ def _explained(error: Exception, device: Device) -> CompileError:
         return CompileError(f"Inductor failed ({brief(error)})")
     line = next((line for line in cause.output.splitlines() if re.search("error|cannot find", line)), brief(cause))
     # For a device the C++ is only a wrapper, so what it lacks is a header or a library, which every piece needs.
-    return CompileError(f"Inductor's C++ does not build ({line.strip()})", is_general=not device.uses_host_memory)
+    return CompileError(f"Inductor's C++ does not build ({line.strip()})", is_general=not device.has_host_tensors)

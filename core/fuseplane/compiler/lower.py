@@ -241,6 +241,6 @@ def _open(package: bytes, device: Device) -> Compiled:
         path = Path(folder, "piece.pt2")
         path.write_bytes(package)
         # Otherwise a run waits on an event of the device's, which cannot be captured. -1 is the current device.
-        is_single_threaded = not device.uses_host_memory
+        is_single_threaded = not device.has_host_tensors
         loader = torch._C._aoti.AOTIModelPackageLoader(str(path), "model", is_single_threaded, 1, -1)
     return loader.run

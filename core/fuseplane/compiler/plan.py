@@ -8,6 +8,7 @@ from functools import cached_property
 from torch import fx
 
 from fuseplane.backend import CacheSpec, KVCache, LinearKernel, LinearWeight, Runtime
+from fuseplane.backend.limits import StepShapes
 from fuseplane.compiler.eligibility import Eligibility, TokenBounds
 from fuseplane.compiler.fusion_report import SiteReport
 from fuseplane.compiler.pipeline import Stage
@@ -48,6 +49,14 @@ class Plan:
     @property
     def sites(self) -> list[SiteReport]:
         return [site for one in self.ranges for site in one.sites]
+
+    @cached_property
+    def step_shapes(self) -> StepShapes | None:
+        """None if the device runs any step as it is."""
+        device, cache = self.selector.device, self.cache
+        if not (device.step_limits or device.buckets):
+            return None
+        return StepShapes(device.step_limits, device.buckets, cache.max_tokens, cache.max_seqs, cache.max_context)
 
     @cached_property
     def weights(self) -> list[Weight]:

@@ -7,7 +7,7 @@ from torch import fx
 
 from fuseplane import ops
 from fuseplane.backend import AttentionLayer, CacheSpec, Device, Fusion, LinearWeight, Placement, Setup, StateLayer
-from fuseplane.compiler import passes
+from fuseplane.compiler import passes, whole_step
 from fuseplane.compiler.dump import Dump
 from fuseplane.compiler.eligibility import Eligibility, TokenBounds
 from fuseplane.compiler.emulation import emulated
@@ -37,6 +37,7 @@ def make_plan(
     """With `every_site`, the fusion report also has the sites of fusions that are off, which take time to find."""
     if device.placement == Placement() or device.placement.size != given.tensor_parallel_size:
         device = replace(device, placement=Placement.of(given))  # rank 0 of one host stands for all
+    whole_step.refuse_settings(given, model, device)
     dump = Dump(given.compilation_config.debug_dump_path, "all_tokens")
     graph = trace(model, device.placement, ["hidden_states"] if given.enable_return_hidden_states else [])
     dump("traced", graph)
@@ -98,6 +99,7 @@ def make_plan(
         ranges.append(RangePlan(tokens, fused, sorted(sites, key=lambda site: order.index(site.fusion))))
     unfused, target = graph if every_site else None, Target(device, plugins)
     plan = Plan(settings, origins, cache, selector, eligibility, ranges, unfused, target, is_traced, stage)
+    whole_step.refuse_plan(plan, given)
     return resolve_invariance(emulated(plan, settings.emulate))
 
 
@@ -106,7 +108,7 @@ def _is_traced(model: ModelDescription, graph: fx.Graph, device: Device) -> bool
     if not isinstance(model.config, TransformersConfig):
         return model.architecture.is_traced
     is_split = bool(calls_of(graph, ops.attention))  # or else the whole module is one op
-    return is_split and (device.uses_host_memory or not any(op.is_opaque for _, op in op_nodes(graph)))
+    return is_split and (device.has_host_tensors or not any(op.is_opaque for _, op in op_nodes(graph)))
 
 
 def _prepare_inputs(graph: fx.Graph, selector: Selector, aligns: bool) -> None:

@@ -147,11 +147,13 @@ class Selector:
             return Choice(REFERENCE_ATTENTION, {})
         wanted, names = self._wanted_attention, [*(backend.name for backend in self._backends), REFERENCE]
 
-        def declines(backend: AttentionBackend) -> str | None:
+        def declines(backend: AttentionBackend, cache: CacheSpec = cache) -> str | None:
             if wanted and backend.name.lower() != wanted.lower():
                 return f"attention_backend is {wanted}"
             if cache.is_sparse and not backend.serves_sparse:
                 return "it does not serve sparse attention"
+            if cache.block_size not in backend.block_sizes:
+                return f"it takes blocks of {_either(backend.block_sizes)} tokens, not {cache.block_size}"
             if (reason := backend.declines(cache)) or not outputs:
                 return reason
             lacking = " or ".join(sorted(set(outputs).difference(backend.writes)))
@@ -164,13 +166,23 @@ class Selector:
                     f"attention_backend={name} cannot serve, for {choice.passed_over[name]}; leave it out"
                 )
             raise SettingsError(f"{self.device.platform} has no attention backend {wanted}; {suggest(wanted, names)}")
+        if choice.chosen is REFERENCE_ATTENTION and not outputs:  # the block size alone must not cost every kernel
+            others = (one for one in self._backends if cache.block_size not in one.block_sizes)
+            tried = ((one, replace(cache, block_size=size)) for one in others for size in one.block_sizes)
+            usable = ((one, spec) for one, spec in tried if not self._is_disabled(one) and not declines(one, spec))
+            if sizes := {spec.block_size for _, spec in usable}:
+                cause = f"{self.device.platform} has no attention for block_size={cache.block_size}"
+                raise SettingsError(f"{cause}; choose {_either(sizes)}")
         return choice
+
+    def _is_disabled(self, candidate: Candidate) -> bool:
+        return any(fnmatchcase(candidate.name, pattern) for pattern in self._disabled)
 
     def _choose(
         self, candidates: Iterable[Candidate], declines: Callable[[Candidate], str | None], fallback: Candidate
     ) -> Choice[Candidate]:
         def refusal(candidate: Candidate) -> str | None:
-            if any(fnmatchcase(candidate.name, pattern) for pattern in self._disabled):
+            if self._is_disabled(candidate):
                 return "it is in disabled_kernels"
             reason = declines(candidate)
             return NOT_INVARIANT if reason is None and self._needs_invariance and not candidate.is_invariant else reason
@@ -203,6 +215,11 @@ def check_op_names(config: CompilationConfig, graph: fx.Graph) -> None:
     for entry in config.splitting_ops or ():
         if (name := op_name(entry)) not in whole:
             raise SettingsError(f"splitting_ops names {entry}, which is no op; {suggest(name, whole)}")
+
+
+def _either(sizes: Iterable[int]) -> str:
+    *others, last = map(str, sorted(sizes))
+    return f"{', '.join(others)} or {last}" if others else last
 
 
 def _check_patterns(patterns: Sequence[str], names: set[str]) -> None:

@@ -81,7 +81,7 @@ class EngineSettings(vllm.VllmSettings):
     kv_cache_memory_bytes: int | None = Field(None, ge=1, description="the cache's size, instead of what is left over")
     num_gpu_blocks_override: int | None = Field(None, ge=1, description="the cache's size in blocks")
     kv_cache_dtype: Literal["auto", "fp8", "fp8_e4m3"] = Field("auto", description="fp8 halves a 16-bit cache")
-    block_size: Literal[8, 16, 32, 64] = Field(16, description="tokens in a cache block")
+    block_size: Literal[8, 16, 32, 64, 128, 256, 512, 1024] = Field(16, description="tokens in a cache block")
     enable_prefix_caching: bool = Field(True, description="reuse the cache of prompts that begin alike")
     preemption_mode: Literal["recompute", "swap"] = Field(
         "recompute", description="whether a preempted sequence's KV cache is recomputed, or swapped to the host"

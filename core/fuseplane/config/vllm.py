@@ -140,7 +140,7 @@ ENGINE_AND_SERVER = {
     ),
 }
 # Values of our own settings that only suit vLLM's kernels or loaders. The default is used.
-ENGINE_VALUES = {"block_size": ("1", "128", "256"), "load_format": ("mistral",)}
+ENGINE_VALUES = {"block_size": ("1",), "load_format": ("mistral",)}
 COMPILATION = _names("""
     backend compile_cache_save_format compile_mm_encoder compile_ranges_endpoints compile_ranges_split_points
     compile_sizes cudagraph_capture_sizes cudagraph_copy_inputs cudagraph_num_of_warmups cudagraph_specialize_lora

@@ -2,8 +2,9 @@
 
 import time
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from itertools import accumulate, chain
 from math import isnan
 from operator import attrgetter
@@ -70,8 +71,9 @@ class Engine:
         self._may_run_ahead = settings.async_scheduling and not settings.scheduler_delay_factor and not self.proposer
         self._may_run_ahead &= settings.pipeline_parallel_size == 1  # a first stage cannot fill in a placeholder
         self.reset()
-        cache_tokens = self.scheduler.blocks.longest_sequence(self.model.max_context)
-        max_context = cache_tokens if settings.fit_max_model_len else self.model.max_context
+        longest = (self.plan.step_shapes or self.model).max_context
+        cache_tokens = self.scheduler.blocks.longest_sequence(longest)
+        max_context = cache_tokens if settings.fit_max_model_len else longest
         self.info = EngineInfo(settings, max_context, cache_tokens, [part.tokens[0] for part in self.plan.ranges])
 
     @property
@@ -102,7 +104,12 @@ class Engine:
         """Drop every request and the prefix cache. This recovers from an exception at any point of any call."""
         memory = self.memory
         sizes = memory.num_blocks, memory.num_swap_blocks, memory.windows
-        self.scheduler = Scheduler(self._settings, *sizes, self._stats, num_state_slots=memory.num_state_slots)
+        new: Callable[..., Scheduler] = Scheduler
+        if self.plan.step_shapes:
+            from fuseplane.engine.limited_scheduler import LimitedScheduler
+
+            new = partial(LimitedScheduler, self.plan.step_shapes)
+        self.scheduler = new(self._settings, *sizes, self._stats, num_state_slots=memory.num_state_slots)
         self._table_rows = TableRows(len(memory.windows))
         self._requests: dict[int, RequestState] = {}
         self._loras = LoraSlots(self._settings.max_loras)

@@ -64,6 +64,7 @@ class Scheduler:
         self._prompt_step_start: float | None = None
         self._prompt_step_seconds = 0.0
         self._chunks: list[Chunk] = []
+        self._max_scored, self._max_edits = MAX_SCORED_TOKENS, MAX_EDITS
         self._tokens_left = self._scores_left = self._edits_left = self._seats_left = 0
 
     @property
@@ -98,8 +99,8 @@ class Scheduler:
 
     def schedule(self) -> Batch:
         self._chunks = []
-        self._tokens_left, self._scores_left = self.settings.max_num_batched_tokens, MAX_SCORED_TOKENS
-        self._edits_left = MAX_EDITS
+        self._tokens_left, self._scores_left = self.settings.max_num_batched_tokens, self._max_scored
+        self._edits_left = self._max_edits
         # A pipeline has one batch in each stage, and the batches share the sequences evenly.
         num_seqs = min(len(self.running) + len(self.waiting), self.max_running)
         self._seats_left = -(-num_seqs // self.settings.pipeline_parallel_size)
@@ -228,7 +229,7 @@ class Scheduler:
 
     def _next_chunk(self, sequence: Sequence, start: int, limit: int | None = None) -> Chunk:
         length = len(sequence.token_ids)
-        may_sample = min(sequence.num_edits, MAX_EDITS) <= self._edits_left
+        may_sample = min(sequence.num_edits, self._max_edits) <= self._edits_left
         end = min(length if may_sample else max(length - 1, start), start + self._tokens_left, limit or length)
         if sequence.num_tokens_to_score - sequence.num_scored_tokens > self._scores_left:
             end = min(end, sequence.num_scored_tokens + self._scores_left)

@@ -134,4 +134,5 @@ def _attend(layer: AttentionLayer, query: Tensor, keys: Tensor, values: Tensor, 
     return torch.einsum("hgqk,khd->qhgd", scores.softmax(-1)[..., : len(keys)], values).flatten(1)
 
 
-REFERENCE_ATTENTION = AttentionBackend("reference", _load, shares_pool=True, serves_sparse=True)
+_ANY_SIZE = tuple(1 << bits for bits in range(3, 11))
+REFERENCE_ATTENTION = AttentionBackend("reference", _load, shares_pool=True, serves_sparse=True, block_sizes=_ANY_SIZE)

@@ -150,7 +150,7 @@ def _activation_bytes(plan: Plan, vocab_size: int, max_tokens: int) -> int:
         buffers = _buffers(part)
         total += sum(slot.spec.num_bytes(counts) for slot in buffers)
         widest = max(widest, *(slot.spec.width for slot in buffers if slot.spec.rows == TOKENS))
-    if not plan.target.device.uses_host_memory:
+    if plan.target.device.buckets or not plan.target.device.has_host_tensors:
         # There all of a step's experts run at once, and all its rows are sampled at once.
         total += place.num_sharing_replicas * max_tokens * _expert_bytes(plan)
         total += 4 * min(max_tokens, max_logit_rows(plan.cache)) * vocab_size

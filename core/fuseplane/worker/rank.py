@@ -75,7 +75,12 @@ class Rank:
             source.check(weight)
 
     def load(self, memory: MemoryPlan, source: Source, group: Group | None = None) -> Runner:
-        return Runner(*self.build(memory, source, group, {}))
+        program, staging, replays = self.build(memory, source, group, {})
+        if self._device.buckets and self.plan.settings.emulate is not True:
+            from fuseplane.worker.whole_step import WholeStepRunner
+
+            return WholeStepRunner(self.plan, memory, self._programs, staging)
+        return Runner(program, staging, replays)
 
     def build(
         self,
@@ -103,7 +108,7 @@ class Rank:
                 from fuseplane.worker.lora import LoraTables
 
                 staging.write_lora = LoraTables(weights).write
-            programs = {
+            self._programs = programs = {
                 part.tokens[1]: self.lowering.lower(
                     bind(plan, part, weights, cache, staging.step, runtime, group, inputs)
                 )

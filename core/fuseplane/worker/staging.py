@@ -120,7 +120,7 @@ class Staging:
         self._last_tokens: torch.Tensor | None = None
         self._transport: Transport | None = None
         steps = _steps(host, num_groups, device.placement.size, state_pool)
-        if runtime.is_asynchronous or not device.uses_host_memory:
+        if runtime.is_asynchronous or not device.has_host_tensors:
             words = torch.zeros(num_words, dtype=torch.int32, device=device.torch_device)
             self._transport = runtime.transport(
                 words, host_words, words.new_zeros(max_logit_rows(cache)), cache.max_tokens

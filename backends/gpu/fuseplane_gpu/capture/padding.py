@@ -52,16 +52,10 @@ def _sizes(counts: range, limit: int) -> list[int]:
 
 def padding_writes(step: Step, padding: Padding) -> list[Write]:
     """They reach only past the step's counts."""
-    size, tokens, seqs, rows = padding.num_tokens, step.num_tokens, step.num_seqs, step.num_logit_rows
-    fills = [(step.token_ids, tokens, size, 0), (step.positions, tokens, size, 0)]
-    fills += [(one.slots, tokens, size, -1) for one in (step, *step.other_groups)]
-    if padding.captures_attention:
-        most = min(size, len(step.context_lens))
-        fills += [(step.context_lens, seqs, most, 0), (step.query_starts, seqs + 1, most + 1, tokens)]
-    if padding.is_decode:
-        fills += [(step.logit_rows, rows, size, 0), (step.sampling.temperature, rows, size, 0)]
-        fills += [(step.sampling.edit_starts, rows + 1, size + 1, 0)]  # a row that ends before it starts has no edits
-    return [(int(one.storage_offset()) + first, end - first, value) for one, first, end, value in fills if first < end]
+    size = padding.num_tokens
+    seqs = min(size, len(step.context_lens)) if padding.captures_attention else 0
+    fills = step.padding(size, seqs, size if padding.is_decode else 0)
+    return [(int(one.storage_offset()) + first, end - first, value) for one, first, end, value in fills]
 
 
 def stage_dummy(step: Step, cache: CacheSpec, num_tokens: int, is_decode: bool) -> None:
