@@ -11,7 +11,7 @@ import torch
 from gpu.rig import ARCHITECTURES, Gpu, layer_of, random_part, sampling_of, spec_of, step_of
 
 from fuseplane import ops
-from fuseplane.backend import LinearWeight, QuantScheme, TokenMasks, WeightScheme
+from fuseplane.backend import LinearWeight, QuantScheme, Sequences, StateLayer, States, TokenMasks, WeightScheme
 from fuseplane_gpu.add_norm import add_rms_norm
 from support.building import assert_builds_fit, building_and_launching
 from support.evidence import COMPILED
@@ -19,6 +19,7 @@ from support.evidence import COMPILED
 HIDDEN, INNER, HEADS = 8192, 28672, 64  # Llama 3 70B's, with 8 KV heads of 128; test_launches.py has 8B's
 DECODE, PREFILL = 1, 2048
 MATRIX_KERNELS = {"head_matmul_kernel", "linear_kernel", "grouped_kernel", "lora_shrink_kernel", "lora_expand_kernel"}
+MATRIX_KERNELS |= {"encoder_attention_kernel"}
 NEWEST = {"sm90": "wgmma.mma_async", "sm100": "tcgen05.mma"}
 FP8 = ("fp8_static", "fp8_token", "fp8_group")
 WEIGHTS = {
@@ -147,8 +148,19 @@ def adapters(gpu):
         gpu.run(ops.lora, y=empty(PREFILL, sum(widths)), x=x, slots=ids, **args)
 
 
+def encoders(gpu):
+    """XLM-R large, and a decoder's mean."""
+    ids, x = empty(257, dtype=torch.int32), empty(PREFILL, 1024)
+    sequences, layer = Sequences(ids, ids[:1]), StateLayer(0, (1024,), torch.float32)
+    gpu.run(ops.encoder_attention, query=x, key=x, value=x, head_size=64, sequences=sequences)
+    gpu.run(ops.activate, x=empty(PREFILL, 4096), function="gelu")
+    states = States(empty(64, layer.end, dtype=torch.uint8), ids, ids, ids, ids[:1])
+    for mode, kept in (("max", {}), ("mean", {"states": states, "layer": layer})):
+        gpu.run(ops.pool, x=x, positions=ids, mode=mode, sequences=sequences, **kept)
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("launch", [norms, activations, rotations, gemms, experts, choices, adapters])
+@pytest.mark.parametrize("launch", [norms, activations, rotations, gemms, experts, choices, adapters, encoders])
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_kernels_build_within_the_gpus_limits(architecture, launch, checked):
     with building_and_launching(architecture) as builds:

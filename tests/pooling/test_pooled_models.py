@@ -5,6 +5,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from fuseplane.errors import CheckpointError, NonFiniteLogitsError, RequestError, SettingsError
+from support.adapters import save_adapter
 from support.models import copy_model, edit_json
 from support.pooling import TEXTS, add_modules, assert_close, data, embeddings, run, save, texts_of
 
@@ -40,7 +41,8 @@ def test_an_encoder_matches_transformers_in_any_batch(make_llm, tmp_path, name, 
         ({"dtype": "bfloat16"}, 2e-2),
         ({"quantization": "fp8"}, 5e-2),
         pytest.param({"tensor_parallel_size": 2}, 2e-5, marks=pytest.mark.slow),
-        pytest.param({"engine_process": True}, 2e-5, marks=pytest.mark.slow),
+        pytest.param({"pipeline_parallel_size": 2}, 2e-5, marks=pytest.mark.slow),
+        pytest.param({"data_parallel_size": 2}, 2e-5, marks=pytest.mark.slow),
     ],
 )
 def test_settings_keep_the_embeddings(make_llm, bert, settings, tolerance):
@@ -120,6 +122,27 @@ def test_a_folders_modules_prompts_length_and_case_are_honoured(make_llm, tmp_pa
         parts = [embeddings(model, [prefix + text for text in TEXTS], kind, False) for kind in ("MAX", "MEAN")]
         expected = (torch.cat(parts, 1) @ first.T + bias).tanh() @ second.T
         assert_close(llm.embed([text.upper() for text in TEXTS], prompt_name=name), expected)
+
+
+@pytest.mark.parametrize(
+    ("name", "changes"), [("RobertaModel", {}), ("BertForSequenceClassification", {}), ("Qwen3Model", DECODER)]
+)
+def test_an_adapter_is_merged_or_chosen(make_llm, tmp_path, name, changes):
+    model, settings = save(base := tmp_path / "base", name, **changes), {"runner": "pooling"}
+    plain, model.name_or_path = make_llm(base, **settings).encode(TEXTS), str(base)
+    adapter = save_adapter(model, tmp_path / "adapter", target_modules=".*[.](query|q_proj|position_embeddings)")
+    adapter.reference.merge_and_unload().save_pretrained(copy_model(base, tmp_path / "merged"))
+    expected = data(make_llm(tmp_path / "merged", **settings).encode(TEXTS))
+    assert not torch.allclose(expected, data(plain), atol=1e-3)
+    assert_close(make_llm(adapter.folder, **settings).encode(TEXTS), expected)
+    llm = make_llm(base, enable_lora=True, **settings)
+    assert_close(llm.encode(TEXTS, lora_request=adapter.request), expected)
+    assert_close(llm.encode(TEXTS), data(plain))
+
+
+def test_explain_takes_an_encoder(command, bert):
+    result = command("explain", bert[0], "--platform", "cuda_sm90")
+    assert result.status == 0 and "triton_encoder_attention" in result.out and "keeps no cache." in result.out
 
 
 def test_the_oldest_names_of_a_norm_are_read(make_llm, bert, tmp_path):

@@ -36,7 +36,7 @@ def _fit(memory: Report) -> Iterator[str | Table]:
     slots = f"{num_slots:,} slots, at {each} each"
     rows = [
         ("weights", memory["weight_bytes"], ""),
-        ("KV cache", memory["cache_bytes"], tokens),
+        *[("KV cache", memory["cache_bytes"], tokens)] * bool(memory["bytes_per_token"]),
         *[("recurrent state", num_slots * per_state, slots)] * bool(per_state),
         ("largest step", memory["step_bytes"], "activations, workspaces and CUDA graphs, at most"),
         *[("of those, the drafter's", memory["draft_bytes"], "its weights, cache and step")]
@@ -76,6 +76,8 @@ def _verdict(memory: Report) -> str:
         return f"No, it does not fit: the weights alone take {weights}, and the device has {whole}."
     if memory["refusal"]:
         return f"No, it does not fit: {memory['refusal']}."
+    if not memory["bytes_per_token"]:
+        return "Yes, it fits. An encoder keeps no cache."
     if not count:
         return (
             f"The weights fit, but not one request of {length}. The engine starts, and a request may have up to "

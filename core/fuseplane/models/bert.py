@@ -1,13 +1,14 @@
 """The encoders BERT, RoBERTa and XLM-R. Each gives its hidden states, which `pooling` turns into one vector."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import ClassVar, Literal
 
 import torch
 from pydantic import NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from fuseplane import ops
-from fuseplane.backend import Projection
+from fuseplane.backend import Cut, Projection
 from fuseplane.graph import Value
 from fuseplane.models.config import ModelConfig
 from fuseplane.models.scope import Scope
@@ -83,8 +84,11 @@ def embed(scope: Scope, config: BertConfig) -> Value:
     step, width = scope.step, config.hidden_size
     types = scope.weight("token_type_embeddings", config.type_vocab_size, width, "embedding")
     positions = scope.weight("position_embeddings", config.max_position_embeddings, width, "embedding")
+    if config.first_position:  # the rows before it are not loaded
+        cut = Cut((positions.out_features, width), range(config.first_position, positions.out_features))
+        positions = replace(positions, widths=(config.max_context,), cuts=(cut,))
     hidden = scope.embedding("word_embeddings", config.vocab_size, width) + ops.embedding(step.token_type_ids, types)
-    return norm(hidden + ops.embedding(step.positions, positions, -config.first_position or None), scope, config)
+    return norm(hidden + ops.embedding(step.positions, positions), scope, config)
 
 
 def heads(scope: Scope, config: BertConfig) -> Share:
