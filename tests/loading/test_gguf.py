@@ -1,8 +1,12 @@
 """GGUF: families as llama.cpp's converter wrote them, types as the gguf package decodes them, and faulty files."""
 
 import json
+import math
 import random
+import re
+import shutil
 import struct
+import subprocess
 
 import gguf
 import numpy as np
@@ -23,6 +27,7 @@ from support.gguf_files import Gguf, k_mix, random_blocks
 from support.logits import SMALL, assert_logits_close, engine_logits, mean_kl, random_ids, transformers_logits
 from support.plugins import install_backend  # noqa: F401
 from support.requests import complete, greedy
+from support.serving import Served
 from support.tokenizer import EOS_IDS, TOKEN_IDS
 
 IDS = random_ids(45, vocab_size=len(TOKEN_IDS))
@@ -102,9 +107,43 @@ def test_a_file_of_every_type(make_llm, mixed, settings):
     if settings.get("dtype") == "float32":
         assert_logits_close(engine_logits(llm, IDS[:12], 1), expected[:12])
     else:
-        assert not settings or "reference" not in llm.engine.core.plan.kernel_counts()
+        assert "reference" not in llm.engine.core.plan.kernel_counts()
         assert mean_kl(engine_logits(llm, IDS[:12]), expected[:12]) < 2e-3
         assert llm.engine.core.memory.weight_bytes < 1.3 * path.stat().st_size
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("llama-quantize"), reason="llama.cpp's tools are not on the PATH")
+@pytest.mark.parametrize("kind", ["Q4_K_M", "Q5_K_M", "IQ4_XS", "Q5_1", "MXFP4_MOE"])
+def test_perplexity_on_what_llama_quantize_writes_is_that_of_llama_cpp(make_llm, converted, tmp_path, kind):
+    source, path = Gguf(converted / "mixtral.gguf").widened(256).save(tmp_path / "a.gguf"), tmp_path / "b.gguf"
+    (tmp_path / "text").write_text(text := "".join(random.Random(0).choices("ABCDEFGH 0123,.", k=1100)))
+    subprocess.run(["llama-quantize", source, path, kind, "1"], check=True, capture_output=True)
+    words = ["llama-perplexity", "-m", path, "-f", tmp_path / "text", "-c", "512", "--chunks", "1", "-t", "1"]
+    log = subprocess.run(words, check=True, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True).stdout
+    llm = make_llm(path, num_gpu_blocks_override=40)
+    ids = llm.get_tokenizer().encode(text)[:512]
+    loss = torch.nn.functional.cross_entropy(engine_logits(llm, ids[:-1])[256:], torch.tensor(ids[257:]))
+    assert math.exp(loss) == pytest.approx(float(re.search(r"PPL = ([\d.]+)", log)[1]), rel=0.005)
+
+
+def test_an_mtp_head_in_the_file_proposes_tokens(make_llm, converted, tmp_path):
+    file = Gguf(converted / "qwen3_5.gguf")
+    file.metadata |= {"qwen35.block_count": 4, "qwen35.nextn_predict_layers": 1}
+    file.tensors |= {name.replace("blk.1.", "blk.3."): one for name, one in file.tensors.items() if "blk.1." in name}
+    for name in ("enorm", "hnorm", "shared_head_norm"):
+        file.tensors[f"blk.3.nextn.{name}.weight"] = file.tensors["output_norm.weight"]
+    file.tensors["blk.3.nextn.eh_proj.weight"] = random_blocks("Q8_0", (64, 128)), "Q8_0"
+    path, settings = file.save(tmp_path / "m.gguf"), {"dtype": "float32", "num_gpu_blocks_override": 32}
+    drafting, plain = make_llm(path, speculative_config={"method": "mtp"}, **settings), make_llm(path, **settings)
+    assert complete(drafting, "the cat", greedy()).token_ids == complete(plain, "the cat", greedy()).token_ids
+
+
+@pytest.mark.slow
+def test_serve(mixed):
+    with Served(mixed[0]) as server:
+        answer = server.ask("/v1/chat/completions", {"messages": [{"role": "user", "content": "a"}], "max_tokens": 3})
+    assert answer.status == 200 and answer.body["model"] == str(mixed[0])
 
 
 @pytest.mark.parametrize("kind", ["F16", "BF16"])

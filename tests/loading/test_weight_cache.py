@@ -16,6 +16,8 @@ from safetensors.torch import load_file, save_file
 from fuseplane.loading import weight_cache
 from fuseplane.loading.sources import CheckpointSource
 from fuseplane.plugins import Plugins
+from support.gguf_families import extract
+from support.gguf_files import Gguf
 from support.logits import engine_logits, random_ids
 from support.models import copy_model
 
@@ -150,3 +152,15 @@ def test_what_a_killed_writer_left_is_removed_and_a_live_one_s_is_not(start, fol
         live.write(b"part")
         assert not start().is_mapped and start().is_mapped
     assert list(folder.glob("*.partial")) == [folder / "live.partial"]
+
+
+def test_a_later_part_of_a_gguf_file_that_changed_is_read_again(start, tmp_path):
+    file = Gguf(extract(tmp_path / "converted") / "mistral.gguf").quantized(lambda _: "Q8_0")
+    first = file.save(tmp_path / "m.gguf", split_max_tensors=11)
+    before = start(first)
+    assert start(first).is_mapped
+    file.tensors["blk.1.attn_q.weight"] = file.tensors["blk.0.attn_q.weight"]
+    second = first.name.replace("00001", "00002")
+    file.save(tmp_path / "edited/m.gguf", split_max_tensors=11).with_name(second).replace(tmp_path / second)
+    after = start(first)
+    assert not after.is_mapped and not torch.equal(after.logits, before.logits)

@@ -37,8 +37,9 @@ class Gguf:
         self._types = {key: one.types for key, one in reader.fields.items()}
 
     def widened(self, size):
-        """The tiny Mixtral, with new weights, two experts, and this for its hidden and inner sizes."""
-        sizes = {64: size, 32: size // 2, 6: 2}
+        """The tiny Mixtral, with new weights, two experts, no padding, and this for its hidden and inner sizes."""
+        self.metadata["llama.vocab_size"] = num_tokens = len(self.metadata["tokenizer.ggml.tokens"])
+        sizes = {64: size, 32: size // 2, 6: 2, 384: num_tokens}
         self.metadata |= {"llama.embedding_length": size, "llama.feed_forward_length": size, "llama.expert_count": 2}
         for key in ("attention.key_length", "attention.value_length", "rope.dimension_count"):
             self.metadata.pop(f"llama.{key}", None)
@@ -70,9 +71,9 @@ class Gguf:
         path.parent.mkdir(parents=True, exist_ok=True)
         writer = gguf.GGUFWriter(path, self.metadata["general.architecture"], **options)
         for key, value in self.metadata.items():
-            kind, items = gguf.GGUFValueType.get_type(value), self._types.get(key, [])[1:]
+            types = self._types.get(key) if not isinstance(value, str) else None
             if key != "general.architecture":
-                writer.add_key_value(key, value, kind, items[0] if items else None)
+                writer.add_key_value(key, value, *types or [gguf.GGUFValueType.get_type(value)])
         for name, (data, kind) in self.tensors.items():
             writer.add_tensor(name, data, raw_dtype=GGMLQuantizationType[kind])
         writer.write_header_to_file()

@@ -20,6 +20,7 @@ ENDS = {
     "qwen35": 2,
     "starcoder": 1,
 }
+BREAK = "\n__ggml_vocab_test__\n"
 TEXT = "I'LL say camelCase 12345 中文字a e\u0301!\n\n  x"
 # No published file has these, so the words are worked out from their tokenizers' patterns.
 WORDS = {
@@ -42,7 +43,7 @@ def test_published_vocabularies(name):
     path = published_folder() / f"ggml-vocab-{name}.gguf"
     own = Vocabulary(name, read_header(path, None).metadata)
     tokenizer = own.tokenizer()
-    texts = path.with_suffix(".gguf.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
+    texts = path.with_suffix(".gguf.inp").read_bytes().decode().removesuffix(BREAK).split(BREAK)
     assert len(texts) > 40 and len(own.end_ids()) == ENDS[name]
     for text, line in zip(texts, path.with_suffix(".gguf.out").read_text().splitlines(), strict=True):
         if name != "qwen35" or unicodedata.is_normalized("NFC", text):  # llama.cpp leaves out Qwen's normalising

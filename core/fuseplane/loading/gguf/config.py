@@ -131,7 +131,7 @@ def _experts(file: Metadata, config: Config) -> Config:
         **dict.fromkeys(("num_experts", "num_local_experts", "n_routed_experts"), count),
         "num_experts_per_tok": file["expert_used_count"],
         "moe_intermediate_size": width,
-        "norm_topk_prob": file.get("expert_weights_norm", not file.architecture.startswith("deepseek")),
+        "norm_topk_prob": file.get("expert_weights_norm", not file.architecture.startswith(("deepseek", "glm"))),
         "routed_scaling_factor": file.get("expert_weights_scale") or 1.0,
         "n_group": file.get("expert_group_count") or 1,
         "topk_group": file.get("expert_group_used_count") or 1,
