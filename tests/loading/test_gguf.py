@@ -264,6 +264,7 @@ def test_names_that_give_no_one_file(mistral, tmp_path, make_llm):
         ":Q4_0": "several files of type Q4_0; choose from a-Q4_0.gguf, b-Q4_0.gguf",
         ":Q8_0": "no file of type Q8_0; choose from a-BF16.gguf",
         ":c.gguf": "has no file c.gguf",
+        ":../a-F16.gguf": "does not exist",
         "/c.gguf": "c.gguf does not exist",
         "": "holds GGUF files; choose one",
     }.items():

@@ -11,6 +11,7 @@ from fuseplane.plugins import Plugins
 
 ADAPTER_CONFIG = "adapter_config.json"
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+_WITHIN = re.compile(r"\w[\w.+-]*(/\w[\w.+-]*)*")  # a type, or a path that stays inside the model's place
 _NO_MODEL = re.compile(r"(^|[/._-])(mmproj|imatrix)|(^|/)mtp-", re.IGNORECASE)  # GGUF files beside a model's own
 
 
@@ -28,7 +29,7 @@ def open_model(
     if exists:
         return ContainerFiles(name, Folder(str(path.parent)), path.name, plugins or Plugins())
     place, _, wanted = name.rpartition(":")
-    if place and wanted:
+    if place and _WITHIN.fullmatch(wanted):
         files = open_model(place, revision, download_dir, plugins)
         return ContainerFiles(name, files, _choose_file(files, wanted), plugins or Plugins())
     if name.endswith(".gguf"):

@@ -84,7 +84,7 @@ class GgufFormat(CheckpointFormat):
 
     def scheme(self, projection: Projection) -> WeightScheme | None:
         view = self._views.get(f"{projection.name}.weight")
-        return view and blocks.scheme_of(view.stored.type.name, view.head_size)
+        return blocks.scheme_of(view.stored.type.name, view.head_size) if view else None
 
     def check(self, store: TensorStore, projection: Projection, scheme: WeightScheme) -> None:
         store.check(f"{projection.name}.weight", (projection.width, projection.in_features))

@@ -96,7 +96,7 @@ class Vocabulary:
             if piece[cut:] in ids and piece[:cut] in ids
         ]
 
-    def _merges(self) -> list[tuple[str, ...]]:
+    def _merges(self) -> list[tuple[str, str]]:
         return [tuple(merge.split(" ", 1)) for merge in self._metadata["tokenizer.ggml.merges"]]
 
     def _surround(self, tokenizer: Tokenizer, adds_bos: bool) -> None:
