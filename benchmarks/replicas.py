@@ -94,7 +94,7 @@ def main() -> None:
     args = parser.parse_args()
     for count in (1, 2, 4) if "hits" in args.parts else ():
         print(f"agent, {count} replicas: {prefix_hits(args.model, count):.1%} of prompt tokens are hits", flush=True)
-    for count in (2, 8, 64) if "front-end" in args.parts else ():
+    for count in (2, 64) if "front-end" in args.parts else ():
         print(f"{count} stand-ins: {front_end_microseconds(args.model, count, BATCH * 64):.0f} us a token", flush=True)
 
 

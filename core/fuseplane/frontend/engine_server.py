@@ -28,7 +28,7 @@ from fuseplane.structured.grammar import NUM_KEPT, Grammars
 from fuseplane.worker.distributed.child import join_parent
 from fuseplane.worker.distributed.replica import ALONE, Lockstep, Replica
 
-_IDLE_CHECK_SECONDS = _HEARTBEAT_SECONDS = 0.25
+_IDLE_CHECK_SECONDS = 0.25
 
 
 class EngineServer:
@@ -49,7 +49,7 @@ class EngineServer:
         if given.data_parallel_size > 1:
             among = Replica(replica, self._meet, self._lockstep)
             logger.handlers[-1].setFormatter(logging.Formatter(f"replica {replica}: %(message)s"))
-            threading.Thread(target=self._beat, daemon=True).start()
+            threading.Thread(target=self._beat, args=[given.worker_timeout / 4], daemon=True).start()
         self.engine = start(given, model, plugins, device, among)
         self._shared: dict[str, Any] = {}  # fields of the requests that follow
         # A grammar can take seconds to compile, so that happens beside the steps. Salts share no result.
@@ -106,9 +106,9 @@ class EngineServer:
         self._send(((name, value), EngineStats()))
         return list(self._connection.recv())
 
-    def _beat(self) -> NoReturn:
+    def _beat(self, seconds: float) -> NoReturn:
         while True:
-            time.sleep(_HEARTBEAT_SECONDS)
+            time.sleep(min(seconds, 60))
             self._send(None)
 
     def _add(self, request: NewRequest) -> None:
