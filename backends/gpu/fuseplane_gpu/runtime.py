@@ -55,7 +55,7 @@ class GpuRuntime(Runtime):
         if count < placement.local_size:
             raise SettingsError(
                 f"{placement.local_size} ranks need a GPU each, and this process sees {count}; "
-                "lower tensor_parallel_size, or make more GPUs visible"
+                "lower the tensor, pipeline or data parallel size, or make more GPUs visible"
             )
         return placement.local_rank
 

@@ -42,7 +42,8 @@ class Rank:
 
     def plan_memory(self, group: Group | None = None) -> MemoryPlan:
         """One of several ranks measures its device only if it has its group, for that takes memory too."""
-        free_bytes, is_alone = None, self._device.placement.size == 1 and not self.plan.stage
+        free_bytes, place = None, self._device.placement
+        is_alone = place.size == place.num_sharing_replicas == 1 and not self.plan.stage
         if not self._device.uses_host_memory and (group or is_alone):
             with self.runtime.active():
                 if group:

@@ -76,9 +76,7 @@ class RayLaunch(Launch):
                 ) from None
             self._is_ours = True
         if (total := ray.cluster_resources().get(resource, 0)) < size:
-            raise SettingsError(
-                f"the Ray cluster has {total:g} {resource} for {size} ranks; add nodes, or lower tensor_parallel_size"
-            )
+            raise SettingsError(f"the Ray cluster has {total:g} {resource} for {size} ranks; add nodes, or use fewer")
         self._group = ray.util.placement_group([{resource: 1}] * size, strategy="PACK")
         if not self._group.wait(_PLACEMENT_SECONDS):
             raise SettingsError(f"the Ray cluster has no {size} {resource} free; end its other jobs, or add nodes")
