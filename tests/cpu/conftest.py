@@ -1,12 +1,13 @@
 """A test that takes `kernels` or `isa` runs on every instruction set, and one that takes `dtype` in every type."""
 
+import re
 from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
 import torch
 
-from fuseplane_cpu.build import X86_FLAGS
+from fuseplane_cpu.build import ARM_FLAGS, X86_FLAGS, buildable_isas
 from fuseplane_cpu.library import runnable_isas
 from support.native import Kernels, emulating
 
@@ -17,14 +18,30 @@ _SETS = [
     *_REAL,
     *(pytest.param(isa, id=f"emulated_{isa}", marks=pytest.mark.slow) for isa in _EMULATED[:-1]),
     *(pytest.param(isa, id=f"emulated_{isa}") for isa in _EMULATED[-1:]),
+    *(pytest.param(isa, id=f"qemu_{isa}", marks=pytest.mark.slow) for isa in ARM_FLAGS if "avx2" in buildable_isas()),
 ]
+
+
+def _repeats_another_set(item, isa, dtype):
+    """Emulation is slow, so code that two emulated sets share runs on one of them."""
+    if isa in _REAL:
+        return False
+    if isa in ARM_FLAGS:  # they differ in bfloat16 and in integers
+        if item.path.stem == "test_instruction_sets":
+            return dtype != torch.bfloat16
+        return dtype == (torch.float16 if isa == "neon_bf16" else torch.float32)
+    # These differ from avx2 and amx only in their linear layers.
+    return isa in ("avx_vnni", "avx512_bf16") and not re.search("linear|quantized|fixed_point$|finite", item.path.stem)
 
 
 def pytest_collection_modifyitems(items):
     """The sample has every type on the fastest real set, and bfloat16 on the other sets."""
-    for item in items:
+    for item in list(items):
         params = item.callspec.params if hasattr(item, "callspec") and item.path.parent == Path(__file__).parent else {}
-        if params.get("isa", _REAL[-1]) != _REAL[-1] and params.get("dtype", torch.bfloat16) != torch.bfloat16:
+        isa, dtype = params.get("isa", _REAL[-1]), params.get("dtype", torch.bfloat16)
+        if _repeats_another_set(item, isa, dtype):
+            items.remove(item)
+        elif isa != _REAL[-1] and dtype != torch.bfloat16:
             item.add_marker(pytest.mark.slow)
 
 

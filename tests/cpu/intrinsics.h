@@ -174,6 +174,13 @@ EMULATED void _tile_stored(int index, void* to, long stride) {
   for (int row = 0; row < tile.rows; row++) std::memcpy(static_cast<char*>(to) + row * stride, tile.data[row], tile.row_bytes);
 }
 
+EMULATED __attribute__((optimize("O2"), flatten)) void _tile_dpbssd(int sums, int left, int right) {
+  using namespace emulated;
+  multiply_tiles<int32_t>(sums, left, right, [](int32_t& sum, const char(&row)[64], const char(&column)[64], int steps) {
+    sum += dot<int8_t, int8_t>(row, column, 0, 4 * steps);
+  });
+}
+
 // The even and the odd products are summed apart, from zero.
 EMULATED __attribute__((optimize("O2"), flatten)) void _tile_dpbf16ps(int sums, int left, int right) {
   using namespace emulated;

@@ -27,7 +27,7 @@ ARM_FLAGS = {"neon_dotprod": ["-march=armv8.2-a+dotprod"], "neon_bf16": ["-march
 ISA_FLAGS: dict[str, list[str]] = {"portable": [], **X86_FLAGS, **ARM_FLAGS}
 # These sets add only to the linear layers of another, and take its objects for the sources that have no part in those.
 _BASES = {"avx_vnni": "avx2", "avx512_vnni": "avx512", "amx": "avx512_bf16"}
-_COMMON = "activations attention collectives convolution indexer rope_write rowwise sample scan team"
+_COMMON = "activations attention collectives convolution indexer lora rope_write rowwise sample scan team"
 
 
 def buildable_isas() -> list[str]:

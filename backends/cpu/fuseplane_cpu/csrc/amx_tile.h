@@ -13,11 +13,12 @@ constexpr int kRegisterRows = 16, kRegisterRowBytes = 64, kAmxRows = 2 * kRegist
 // GCC's intrinsics do not tell the compiler what memory they read.
 INLINE void expose(const void* memory) { asm volatile("" : : "r"(memory) : "memory"); }
 
-// While one lives, this thread's eight registers have their full size. PyTorch sets other sizes on the same threads.
+// Gives this thread's registers their sizes while it lives, for PyTorch sets others on the same threads. Registers 0 to
+// 3 hold sums, 4 and 5 hold `rows` rows of `depth_bytes`, and 6 and 7 hold as much of a panel.
 struct TileRegisters {
-  TileRegisters() {
+  explicit TileRegisters(int rows = kRegisterRows, int depth_bytes = kRegisterRowBytes) {
     alignas(64) uint8_t config[64] = {1};  // the palette; then each register's bytes in a row, and its rows
-    for (int i = 0; i < 8; i++) config[16 + 2 * i] = kRegisterRowBytes, config[48 + i] = kRegisterRows;
+    for (int i = 0; i < 8; i++) config[16 + 2 * i] = i / 2 == 2 ? depth_bytes : kRegisterRowBytes, config[48 + i] = i < 6 ? rows : depth_bytes / 4;
     expose(config);
     _tile_loadconfig(config);
     expose(config);
@@ -27,7 +28,6 @@ struct TileRegisters {
 };
 
 // out[row] = x[row] . the panels. Rows are read up to a multiple of 16, and the extra ones' sums are dropped.
-// Registers 0 to 3 hold the sums, 4 and 5 the rows, and 6 and 7 the panels.
 inline __attribute__((noinline)) void amx_tile(
     int rows, const uint16_t* x, long depth, WholePanels<BFloat16> panels, const Lookahead& lookahead, float* out) {
   Lookahead ahead = lookahead;

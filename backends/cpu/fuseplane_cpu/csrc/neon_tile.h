@@ -10,14 +10,14 @@ template <int kRows, bool kIsWhole>
 INLINE void accumulate_paired(Vec (&sums)[(kRows + 1) / 2][4], const uint16_t* x, const uint16_t* w) {
   Bits columns[4];
   UNROLL for (int v = 0; v < 2; v++) {
-    const Bits near = load<Bits>(w + 2 * v * kLanes), far = kIsWhole ? load<Bits>(w + 2 * (kPanel + v * kLanes)) : Bits{};
-    pin(columns[2 * v] = __builtin_shufflevector(near, far, 0, 4, 1, 5));
-    pin(columns[2 * v + 1] = __builtin_shufflevector(near, far, 2, 6, 3, 7));
+    Bits &near = columns[2 * v], &far = columns[2 * v + 1];
+    near = load<Bits>(w + 2 * v * kLanes), far = kIsWhole ? load<Bits>(w + 2 * (kPanel + v * kLanes)) : Bits{};
+    pair_columns(near, far);
+    pin(near), pin(far);
   }
   UNROLL for (int r = 0; r < kRows; r += 2) {
-    typedef uint64_t TwoRows __attribute__((vector_size(16)));
     using Depths = std::conditional_t<kIsWhole, uint64_t, uint32_t>;
-    const Bits rows = (Bits)TwoRows{load<Depths>(x + r * kRun), r + 1 < kRows ? load<Depths>(x + (r + 1) * kRun) : 0};
+    const Bits rows = pair_rows(load<Depths>(x + r * kRun), r + 1 < kRows ? load<Depths>(x + (r + 1) * kRun) : 0);
     UNROLL for (int c = 0; c < 4; c++) add_matrix_product(sums[r / 2][c], rows, columns[c]);
   }
 }
@@ -39,11 +39,8 @@ __attribute__((noinline)) void paired_tile_of(
       if (left > 0) accumulate_paired<kRows, false>(sums, values, w);
     }
     UNROLL for (int r = 0; r < kRows; r++) {
-      UNROLL for (int v = 0; v < 2; v++) {
-        const Vec a = sums[r / 2][2 * v], b = sums[r / 2][2 * v + 1];
-        const Vec row = r % 2 ? __builtin_shufflevector(a, b, 2, 3, 6, 7) : __builtin_shufflevector(a, b, 0, 1, 4, 5);
-        store(out + r * out_stride + first + v * kLanes, row);
-      }
+      UNROLL for (int v = 0; v < 2; v++)
+        store(out + r * out_stride + first + v * kLanes, unpaired_row(r % 2, sums[r / 2][2 * v], sums[r / 2][2 * v + 1]));
     }
   }
 }

@@ -19,7 +19,7 @@ struct RoundArguments {
   float* scales;
 };
 
-struct Block {
+struct Subgroups {
   Vec values[kSubgroup];
   Vec scale;
 };
@@ -85,11 +85,11 @@ INLINE void write_bits(const Bits* codes, int shift, long count, char* to) {
 }
 
 template <class F, class Levels>
-void round_row(const RoundArguments& a, const Levels& levels, long row, Block* blocks) {
+void round_row(const RoundArguments& a, const Levels& levels, long row, Subgroups* blocks) {
   const long num_subgroups = a.width / kSubgroup;
   Vec largest = {};
   for (long first = 0; first < num_subgroups; first += kLanes) {
-    Block& block = blocks[first / kLanes];
+    Subgroups& block = blocks[first / kLanes];
     float values[kLanes * kSubgroup];
     for (long i = 0, k = first * kSubgroup; i < kLanes * kSubgroup; i += kLanes, k += kLanes)
       store(values + i, k < a.width ? F::read(a.source.row<F>(row) + k) * load<Vec>(a.inverse_column_scales + k) : Vec{});
@@ -104,7 +104,7 @@ void round_row(const RoundArguments& a, const Levels& levels, long row, Block* b
   const Vec unit = round_to_bfloat16(splat(std::max(lane_max(largest) / 127, 1e-30f)));
   a.scales[row] = unit[0] < INFINITY ? unit[0] : NAN;
   for (long first = 0; first < num_subgroups; first += kLanes) {
-    const Block& block = blocks[first / kLanes];
+    const Subgroups& block = blocks[first / kLanes];
     const long count = std::min<long>(kLanes, num_subgroups - first);
     const Ints size = nearest(vmin(vmax(magnitude(block.scale) / unit + 0.25f, splat(1)), splat(127)));
     const Ints multiplier = block.scale < 0 ? -size : size;
@@ -122,7 +122,7 @@ void round_row(const RoundArguments& a, const Levels& levels, long row, Block* b
 }  // namespace
 
 EXPORT void round_to_levels(const RoundArguments& a, Worker& worker) {
-  auto* blocks = reinterpret_cast<Block*>(worker.scratch(ceil_div(a.width, kLanes * kSubgroup) * sizeof(Block)));
+  auto* blocks = reinterpret_cast<Subgroups*>(worker.scratch(ceil_div(a.width, kLanes * kSubgroup) * sizeof(Subgroups)));
   with_format(a.format, [&](auto format) {
     auto all_rows = [&](const auto& levels) {
       worker.for_each(a.num_rows, [&](long row) { round_row<decltype(format)>(a, levels, row, blocks); });

@@ -31,6 +31,9 @@
 #if defined(ISA_AVX512_VNNI) || defined(ISA_AVX_VNNI) || defined(ISA_NEON)
 #define HAS_QUADS
 #endif
+#if defined(ISA_AMX) || defined(ISA_NEON_BF16)
+#define HAS_BYTE_MATRICES
+#endif
 #if defined(ISA_AVX512_BF16) || defined(ISA_NEON_BF16)
 #define HAS_BFLOAT16_PRODUCTS
 #elif defined(ISA_AVX512) || defined(ISA_AVX2)
@@ -86,7 +89,9 @@ INLINE void store(void* to, T value) {
 template <class T>
 INLINE void pin([[maybe_unused]] T& value) {
 #if defined(ISA_NEON)
-  asm volatile("" : "+w"(value));
+  T own = value;  // given an element of an array, GCC would keep the array in one piece, and copy in and out of it
+  asm volatile("" : "+w"(own));
+  value = own;
 #elif !defined(ISA_PORTABLE) && !defined(INTRINSICS_HEADER)
   asm volatile("" : "+v"(value));
 #endif
@@ -217,7 +222,9 @@ INLINE void add_product(Vec& sum, Vec a, Vec b) {
 // NEON multiplies by one lane, where GCC would first copy it to the others.
 INLINE void add_product(Vec& sum, Vec a, float b) {
 #if defined(ISA_NEON)
-  asm volatile("fmla %0.4s, %1.4s, %2.s[0]" : "+w"(sum) : "w"(a), "w"(b));
+  Vec own = sum;  // as in `pin`
+  asm volatile("fmla %0.4s, %1.4s, %2.s[0]" : "+w"(own) : "w"(a), "w"(b));
+  sum = own;
 #else
   add_product(sum, a, splat(b));
 #endif
@@ -231,10 +238,12 @@ INLINE void add_product(Vec& sum, Vec a, float b) {
 #endif
 
 #if defined(HAS_QUADS)
-// Each lane of `a` and `b` holds four bytes. Those of `b` are signed, and on x86 those of `a` are unsigned.
+// Each lane of `a` holds four bytes, which on x86 are unsigned. Every lane of `b` holds the same four signed ones.
 INLINE void add_quads(Ints& sum, Bits a, Bits b) {
 #if defined(ISA_NEON)
-  pin(sum = (Ints)vdotq_s32((int32x4_t)sum, (int8x16_t)a, (int8x16_t)b));
+  Ints own = sum;  // as in `pin`
+  asm volatile("sdot %0.4s, %1.16b, %2.4b[0]" : "+w"(own) : "w"(a), "w"(((Vec)b)[0]));
+  sum = own;
 #elif !defined(INTRINSICS_HEADER)
   asm volatile(VNNI("vpdpbusd %2, %1, %0") : "+v"(sum) : "v"(a), "v"(b));
 #elif defined(ISA_AVX512)
@@ -319,9 +328,28 @@ INLINE Halves to_bfloat16(Vec v) { return (Halves)vreinterpret_u16_bf16(vcvt_bf1
 INLINE Vec round_to_bfloat16(Vec v) { return from_bfloat16(to_bfloat16(v)); }
 INLINE bfloat16x8_t as_pairs(Bits v) { return vreinterpretq_bf16_u32((uint32x4_t)v); }
 INLINE Vec dot_pairs(Bits a, Bits b, Vec sum) { return vbfdotq_f32(sum, as_pairs(a), as_pairs(b)); }
-// Each half of `a` and `b` holds four bfloat16 values. Lane 2 * i + j gains half i of `a` times half j of `b`. The
-// architecture defines the result as that of two `dot_pairs`, to the bit.
+
+// Each half of `a` is a row and of `b` a column, of four bfloat16 values or eight signed bytes. Lane 2 * i + j gains row
+// i times column j. The architecture defines the first's result as that of two `dot_pairs`, to the bit.
 INLINE void add_matrix_product(Vec& sum, Bits a, Bits b) { pin(sum = vbfmmlaq_f32(sum, as_pairs(a), as_pairs(b))); }
+INLINE void add_matrix_product(Ints& sum, Bits a, Bits b) {
+  Ints own = sum;  // as in `pin`
+  asm volatile("smmla %0.4s, %1.16b, %2.16b" : "+w"(own) : "w"(a), "w"(b));
+  sum = own;
+}
+INLINE Bits pair_rows(uint64_t first, uint64_t second) { return (Bits)uint64x2_t{first, second}; }
+
+// Turns two steps of four columns into both steps of the first two columns, and of the last two.
+INLINE void pair_columns(Bits& near, Bits& far) {
+  const Bits first = __builtin_shufflevector(near, far, 0, 4, 1, 5);
+  far = __builtin_shufflevector(near, far, 2, 6, 3, 7), near = first;
+}
+
+// One of the two rows in the sums of two pairs of columns.
+template <class Sums>
+INLINE Sums unpaired_row(int row, Sums a, Sums b) {
+  return row ? __builtin_shufflevector(a, b, 2, 3, 6, 7) : __builtin_shufflevector(a, b, 0, 1, 4, 5);
+}
 
 #else
 
