@@ -8,13 +8,13 @@ struct Sequences {
   const int32_t *query_starts, *seq_count;
 };
 
-struct AttentionArguments {
+struct EncoderAttentionArguments {
   Sequences sequences;
   Matrix query, key, value, out;
   int64_t num_heads, head_size, format;
 };
 
-enum Function { kIdentity, kGelu, kGeluTanh, kRelu, kTanh };  // as in encoder.py
+enum Function { kIdentity, kGeluErf, kGeluTanh, kRelu, kTanh };  // as in encoder.py
 
 struct ActivateArguments {
   const int32_t* num_rows;
@@ -63,7 +63,7 @@ INLINE void multiply(long rows, const float* left, long row_step, long depth_ste
 
 // One head, for the sequence's queries from `first` to `last`.
 template <class F>
-void attend(const AttentionArguments& a, long head, long start, long length, long first, long last, Worker& worker) {
+void attend(const EncoderAttentionArguments& a, long head, long start, long length, long first, long last, Worker& worker) {
   const long size = a.head_size, padded = round_up(size, kQueries), column = head * size, rows = length + 3;
   // Keys are [token][padded], values [kQueries columns][token], queries [padded][query], and scores [token][query].
   float* keys = reinterpret_cast<float*>(worker.scratch(sizeof(float) * (2 * rows * padded + (rows + padded) * kQueries)));
@@ -162,7 +162,7 @@ void pool_columns(const PoolArguments& a, long sequence, long first, long last) 
 }  // namespace
 
 // Sequence s owns the parts from number query_starts[s] / kTaskQueries + s, which leaves a few of them empty.
-EXPORT void encoder_attention(const AttentionArguments& a, Worker& worker) {
+EXPORT void encoder_attention(const EncoderAttentionArguments& a, Worker& worker) {
   const int32_t* starts = a.sequences.query_starts;
   const long num_seqs = *a.sequences.seq_count;
   auto first_part = [&](const int32_t& start) { return start / kTaskQueries + (&start - starts); };
@@ -177,7 +177,7 @@ EXPORT void encoder_attention(const AttentionArguments& a, Worker& worker) {
 }
 
 EXPORT void activate(const ActivateArguments& a, Worker& worker) {
-  if (a.function == kGelu) {
+  if (a.function == kGeluErf) {
     return map_values(a, worker, [](Vec x) { return log_tail(x); }, [](Vec x, Vec tail) {
       return multiply_add(-vmin(magnitude(x), splat(kTailEnd)), exp2(tail), vmax(Vec{}, x));
     });
