@@ -87,14 +87,14 @@ INLINE void store(void* to, T value) {
 
 // Keeps a running sum in one register, in program order. Left alone, GCC shuffles a full tile through the stack.
 template <class T>
-INLINE void pin([[maybe_unused]] T& value) {
+INLINE void pin(T& value) {
+  T own = value;  // were the operand an array's element, GCC would keep its store
 #if defined(ISA_NEON)
-  T own = value;  // given an element of an array, GCC would keep the array in one piece, and copy in and out of it
   asm volatile("" : "+w"(own));
-  value = own;
 #elif !defined(ISA_PORTABLE) && !defined(INTRINSICS_HEADER)
-  asm volatile("" : "+v"(value));
+  asm volatile("" : "+v"(own));
 #endif
+  value = own;
 }
 
 // The same pointer, though the compiler no longer knows it, and so keeps nothing from it in a register.
@@ -245,7 +245,9 @@ INLINE void add_quads(Ints& sum, Bits a, Bits b) {
   asm volatile("sdot %0.4s, %1.16b, %2.4b[0]" : "+w"(own) : "w"(a), "w"(((Vec)b)[0]));
   sum = own;
 #elif !defined(INTRINSICS_HEADER)
-  asm volatile(VNNI("vpdpbusd %2, %1, %0") : "+v"(sum) : "v"(a), "v"(b));
+  Ints own = sum;  // as in `pin`
+  asm volatile(VNNI("vpdpbusd %2, %1, %0") : "+v"(own) : "v"(a), "v"(b));
+  sum = own;
 #elif defined(ISA_AVX512)
   sum = (Ints)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)a, (__m512i)b);
 #else
