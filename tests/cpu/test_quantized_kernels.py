@@ -80,6 +80,7 @@ def in_powers_of_two(part):
 def already_int8(rows, depth, dtype, part):
     """Activations that rounding each run of 32 to int8 leaves as they are, with a scale that varies by run."""
     runs = torch.randint(-127, 128, (rows, -(-depth // 32), 32)).float()
+    runs[..., 1::2] //= 8  # a run of large codes alone may get a coarser scale
     runs[..., 0] = 127
     x = (runs * 2.0 ** -torch.randint(5, 8, (rows, runs.shape[1], 1))).flatten(1)[:, :depth].to(dtype)
     x = x if part.column_scales is None else (x / part.column_scales).to(dtype)
@@ -120,7 +121,9 @@ def test_the_largest_products_do_not_overflow(kernels, scheme, level):
     part = LinearTensors(low, scales=torch.ones(16, 2), high_bits=high if high.numel() else None)
     x = 127 * torch.cartesian_prod(*[torch.tensor([1.0, -1.0])] * 4).repeat(1, 16)
     expected = x.sum(1, keepdim=True).expand(-1, 16) * scheme.levels[level]
-    assert torch.equal(kernels.pack(spec, [part])(x.half(), torch.float32), expected)
+    is_coarser = 16 < max(map(abs, scheme.levels)) <= 32  # such runs then have codes of 63
+    actual = kernels.pack(spec, [part])(x.half(), torch.float32)
+    torch.testing.assert_close(actual, expected, rtol=is_coarser / 126, atol=0)
 
 
 @pytest.mark.parametrize("name", ["cpu_linear", "cpu_linear_int"])

@@ -2,7 +2,7 @@
 
 import struct
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import accumulate, chain, islice
+from itertools import accumulate, islice
 from typing import Any
 
 import torch
@@ -13,11 +13,11 @@ from fuseplane_cpu.instruction import FORMATS, Instruction, Referring, matrix
 from fuseplane_cpu.runtime import CpuRuntime
 
 PANEL, RUN = 16, 32  # kPanel and kRun in tile.h
-_STEP_BYTES, _FLOAT8_UNIT = 4 * PANEL, 256.0  # as in codes.h
+_STEP_BYTES = 4 * PANEL  # as in codes.h
 _ELEMENTS = ("dense", "fixed", "fp8", "int8", "int4", "table", "uint5", "uint6")  # `Element` in codes.h
-# As `with_factor_format` in weight.cpp, where uint8 is an exponent.
-_FACTOR_FORMATS = (*FORMATS, torch.int8, torch.int16, torch.uint8, torch.float8_e4m3fn)
-_NO_FACTORS, _NO_LEVELS = (None, 0, 0, 0), (False, None, 0, 0, 0)  # the latter are `Weight`'s from has_zeros to reach
+# `FactorFormat` in weight.h, where uint8 is an exponent.
+_FACTOR_FORMATS = (*FORMATS, torch.int16, torch.int8, torch.uint8, torch.float8_e4m3fn)
+_NO_FACTORS, _NO_LEVELS = (None, 0, 0, 0, -1), (0, 0, 0)  # the latter are the table and the reach of `Weight`
 _DOUBLED_E2M1 = tuple(sign * size for sign in (1, -1) for size in (0, 1, 2, 3, 4, 6, 8, 12))
 _FIXED_PANEL_BYTES, _CORRECTION_BYTES = 24, 3  # `FixedPanel` and `Correction` in weight.h
 _WEIGHTS_PER_CORRECTION = 8  # as in fixed_weight.cpp
@@ -53,7 +53,7 @@ class _Dense:
         self._runtime = runtime
         data = runtime.arena.take(columns * round_up(spec.in_features, 2) * spec.dtype.itemsize)
         sizes = (spec.in_features, spec.out_features, FORMATS[spec.dtype], _ELEMENTS.index("dense"))
-        self.fields = (data, *sizes, *_NO_FACTORS * 4, *_NO_LEVELS)
+        self.fields = (data, *sizes, *_NO_FACTORS * 2, False, None, *_NO_LEVELS)
 
     def add(self, parts: Sequence[LinearTensors], first_column: int) -> None:
         self._runtime.run(*_packing([part.weight.contiguous() for part in parts], first_column, self.fields))
@@ -74,8 +74,8 @@ class _FixedPoint:
         self._corrections: list[Tensor] = []
         panels = runtime.arena.take(_FIXED_PANEL_BYTES * columns // PANEL)
         sizes = (spec.in_features, spec.out_features, FORMATS[spec.dtype], _ELEMENTS.index("fixed"))
-        held = (self._balance, Referring(panels, self._corrections), units, None)
-        self.fields = (codes, *sizes, *chain.from_iterable((data, 0, 0, 0) for data in held), *_NO_LEVELS)
+        factors = (Referring(panels, self._corrections), *_NO_FACTORS[1:], units, *_NO_FACTORS[1:])
+        self.fields = (codes, *sizes, *factors, False, self._balance, *_NO_LEVELS)
 
     def add(self, parts: Sequence[LinearTensors], first_column: int) -> None:
         weights = [part.weight.contiguous() for part in parts]
@@ -108,18 +108,22 @@ def _packing(weights: Sequence[Tensor], first_column: int, fields: tuple[Any, ..
 
 
 class _Factors:
-    """`Factors` in weight.h, for each `size` inputs or else for a whole row."""
+    """`Factors` in weight.h, for each `size` inputs or else for a whole row. A second type is the offsets'."""
 
-    def __init__(self, spec: LinearWeight, columns: int, runtime: CpuRuntime, dtype: torch.dtype, size: int | None):
+    def __init__(self, spec: LinearWeight, columns: int, runtime: CpuRuntime, size: int | None, *dtypes: torch.dtype):
         depth = round_up(spec.in_features, RUN)
         size = size if size and size < spec.in_features else depth
-        count = -(-depth // size)
-        self._dtype, self._panel_bytes = dtype, count * PANEL * dtype.itemsize
-        self._data = runtime.arena.take(columns // PANEL * self._panel_bytes)
-        self.fields = (self._data, _FACTOR_FORMATS.index(dtype), size, count)
+        self._dtypes, self._count = dtypes, -(-depth // size)
+        self._starts = list(accumulate((PANEL * dtype.itemsize for dtype in dtypes), initial=0))
+        self._data = runtime.arena.take(columns // PANEL * self._count * self._starts[-1])
+        self.fields = (self._data, size, self._count, *map(_FACTOR_FORMATS.index, dtypes), -1)[: len(_NO_FACTORS)]
 
-    def placing(self, rows: Tensor, first_column: int) -> Instruction:
-        return _interleaving(rows.to(self._dtype), first_column, self._data, self._panel_bytes, self._dtype.itemsize)
+    def placing(self, first_column: int, values: Sequence[Tensor | None]) -> Iterator[Instruction]:
+        group_bytes = self._starts[-1]
+        for dtype, start, rows in zip(self._dtypes, self._starts, values, strict=False):
+            assert rows is not None
+            place = (self._data[start:], self._count * group_bytes, dtype.itemsize, 1, group_bytes)
+            yield _interleaving(rows.to(dtype), first_column, *place)
 
 
 class _Quantized:
@@ -128,7 +132,7 @@ class _Quantized:
         depth = round_up(spec.in_features, RUN)
         self._panel_bytes = depth * PANEL * scheme.bits // 8
         self._codes = runtime.arena.take(columns // PANEL * self._panel_bytes)
-        self._factors = [kind and _Factors(spec, columns, runtime, *kind) for kind in _factor_kinds(scheme)]
+        self._factors = [_Factors(spec, columns, runtime, *kind) for kind in _factor_kinds(scheme)]
         self._input_scales = None
         if scheme.has_column_scales:
             self._input_scales = runtime.arena.take(4 * columns // self._columns_each * depth).view(torch.float32)
@@ -137,7 +141,8 @@ class _Quantized:
         element = _ELEMENTS.index("table" if table else scheme.element.replace("uint4", "int4"))
         self.fields = (
             *(self._codes, spec.in_features, spec.out_features, FORMATS[spec.dtype], element),
-            *chain.from_iterable(one.fields if one else _NO_FACTORS for one in self._factors),
+            *self._factors[0].fields,
+            *(self._factors[1].fields if self._factors[1:] else _NO_FACTORS),
             *(scheme.has_zeros, self._input_scales, *struct.unpack("2q", struct.pack("16b", *(table or [0] * 16)))),
             reach(scheme),
         )
@@ -158,16 +163,12 @@ class _Quantized:
 
     def _placing(self, part: LinearTensors, start: int) -> Iterator[Instruction]:
         bits, codes, panel_bytes = self._scheme.bits, self._codes, self._panel_bytes
-        if bits == 8:
-            yield _interleaving(part.weight, start, codes, panel_bytes, 2 if self._scheme.element == "fp8" else 4)
-        else:
-            yield _interleaving(part.weight, start, codes, panel_bytes, 4, (4, bits * _STEP_BYTES))
+        yield _interleaving(part.weight, start, codes, panel_bytes, 4, 8 if bits == 8 else 4, bits * _STEP_BYTES)
         if part.high_bits is not None:
             high = codes[4 * _STEP_BYTES :]
-            yield _interleaving(part.high_bits, start, high, panel_bytes, 4, (bits - 4, bits * _STEP_BYTES))
-        for factors, rows in zip(self._factors, _factor_values(self._scheme, part), strict=True):
-            if factors and rows is not None:
-                yield factors.placing(rows, start)
+            yield _interleaving(part.high_bits, start, high, panel_bytes, 4, bits - 4, bits * _STEP_BYTES)
+        for factors, values in zip(self._factors, _factor_values(self._scheme, part), strict=True):
+            yield from factors.placing(start, values)
 
 
 def reach(scheme: WeightScheme) -> int:
@@ -179,42 +180,41 @@ def _table(scheme: WeightScheme) -> tuple[int, ...] | None:
     return _DOUBLED_E2M1 if "fp4" in scheme.element else scheme.table
 
 
-def _factor_kinds(scheme: WeightScheme) -> list[tuple[torch.dtype, int | None] | None]:
-    """The type and the group size of the scales, the offsets, and the multipliers of each."""
-    own = (getattr(torch, scheme.scale_dtype), scheme.group_size)
+def _factor_kinds(scheme: WeightScheme) -> list[tuple[Any, ...]]:
+    """The size and the types of the groups' factors, and of any that multiply them."""
+    own, count = getattr(torch, scheme.scale_dtype), 1 + scheme.has_offsets
     if "fp4" in scheme.element:
-        dtype = torch.uint8 if scheme.element == "mxfp4" else torch.float8_e4m3fn
-        return [(dtype, scheme.group_size), None, (torch.float32, None), None]
+        return [
+            (scheme.group_size, torch.uint8 if scheme.element == "mxfp4" else torch.float8_e4m3fn),
+            (None, torch.float32),
+        ]
     if scheme.element == "fp8":
-        return [(torch.float32, scheme.group_size), None, None, None]
+        return [(scheme.group_size, torch.float32)]
     if scheme.has_zeros:
-        return [own, (torch.int8 if scheme.bits == 4 else torch.int16, scheme.group_size), None, None]
-    fine, coarse = ((torch.int8, scheme.subgroup_size), own) if scheme.subgroup_size else (own, None)
-    return [fine, fine, coarse, coarse] if scheme.has_offsets else [fine, None, coarse, None]
+        return [(scheme.group_size, own, torch.int8 if scheme.bits == 4 else torch.int16)]
+    subgroups = [(scheme.subgroup_size, *[torch.int8] * count)] if scheme.subgroup_size else []
+    return [*subgroups, (scheme.group_size, *[own] * count)]
 
 
-def _factor_values(scheme: WeightScheme, part: LinearTensors) -> list[Tensor | None]:
+def _factor_values(scheme: WeightScheme, part: LinearTensors) -> list[tuple[Tensor | None, ...]]:
     """In the same order. The kernels read no FP8 code as NaN, so a row's float32 factors carry it."""
     assert part.scales is not None
     if scheme.element == "mxfp4":
-        return [part.scales, None, torch.full((len(part.weight), 1), 0.5, dtype=torch.float32), None]
+        return [(part.scales,), (torch.full((len(part.weight), 1), 0.5, dtype=torch.float32),)]
     if scheme.element == "nvfp4":
-        return [part.scales, None, _float8_units(part.scales) * (part.global_scale / 2), None]
+        return [(part.scales,), (_one_unless_nan(part.scales) * (part.global_scale / 2),)]
     if scheme.element == "fp8":
-        return [part.scales * _float8_units(part.weight), None, None, None]
-    if scheme.subgroup_size:
-        return [part.sub_scales, part.sub_offsets, part.scales, part.offsets]
-    return [part.scales, part.zeros if scheme.has_zeros else part.offsets, None, None]
+        return [(part.scales * _one_unless_nan(part.weight),)]
+    subgroups = [(part.sub_scales, part.sub_offsets)] if scheme.subgroup_size else []
+    return [*subgroups, (part.scales, part.zeros if scheme.has_zeros else part.offsets)]
 
 
-def _float8_units(rows: Tensor) -> Tensor:
+def _one_unless_nan(rows: Tensor) -> Tensor:
     has_nan = (rows.view(torch.uint8) | 128).amax(1, keepdim=True) == 255
-    return torch.full(has_nan.shape, _FLOAT8_UNIT, dtype=torch.float32).masked_fill(has_nan, torch.nan)
+    return torch.ones_like(has_nan, dtype=torch.float32).masked_fill(has_nan, torch.nan)
 
 
-def _interleaving(
-    rows: Tensor, first_column: int, panels: Tensor, panel_bytes: int, unit: int, run: tuple[int, int] | None = None
-) -> Instruction:
-    """`run` is how many units lie together, and the bytes from them to the next."""
+def _interleaving(rows: Tensor, first_column: int, *place: Any) -> Instruction:
+    """`place` has the fields of `InterleaveArguments` from `panels` on."""
     source = (matrix(rows.contiguous()), rows.shape[1] * rows.element_size(), first_column, len(rows))
-    return Instruction("interleave", source, panels, panel_bytes, unit, run or (1, unit * PANEL))
+    return Instruction("interleave", source, place)

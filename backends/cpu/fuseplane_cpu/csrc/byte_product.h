@@ -14,7 +14,7 @@ constexpr int kFullReach = 128;
 struct IntegerRun {
   int8_t codes[kRun];
   float scale, sum;  // of the values that the codes stand for
-  int32_t first_sums[3];  // for the first half, the second, and the whole
+  int32_t first_sums[2];  // for the whole, or for each half
 };
 
 #if defined(HAS_QUADS)
@@ -30,14 +30,17 @@ constexpr int level_shift(int reach) { return reach == kFullReach ? 0 : reach; }
 INLINE int32_t first_sum(int shift, int front, int back) { return uint16_t(-shift * front) | uint32_t(-shift * back) << 16; }
 #endif
 
+// The most that the magnitudes of a run's front pairs may sum to, and likewise its back pairs'. 0 if any will do.
+constexpr int most_magnitude(int reach) { return kSumsIn16Bits && 16 < reach && reach <= 32 ? INT16_MAX / reach : 0; }
+
 // sums[r][v] = the levels of `weights(v, quad)` times x[r]'s codes, exactly, over a whole run or a half.
 template <int kReach, int kFirst, int kCount, int kRows, int kVectors, class Weights>
 INLINE void dot_quads(Ints (&sums)[kRows][kVectors], const IntegerRun* x, Weights weights) {
   auto each_sum = [&](auto body) __attribute__((always_inline)) {
     UNROLL for (int r = 0; r < kRows; r++) UNROLL for (int v = 0; v < kVectors; v++) body(r, v);
   };
-  auto each_product = [&](int first, int count, auto body) __attribute__((always_inline)) {
-    UNROLL for (int quad = first; quad < first + count; quad++) {
+  auto each_product = [&](auto body) __attribute__((always_inline)) {
+    UNROLL for (int quad = kFirst; quad < kFirst + kCount; quad++) {
       Bits columns[kVectors];
       UNROLL for (int v = 0; v < kVectors; v++) columns[v] = weights(v, quad);
       UNROLL for (int r = 0; r < kRows; r++) {
@@ -46,28 +49,25 @@ INLINE void dot_quads(Ints (&sums)[kRows][kVectors], const IntegerRun* x, Weight
       }
     }
   };
-  auto start = [&](int r, int first, int count) { return Ints{} + x[r].first_sums[count == kQuads ? 2 : first / count]; };
+  auto start = [&](int r) { return Ints{} + x[r].first_sums[kFirst / kCount]; };
 #if defined(HAS_QUADS)
-  each_sum([&](int r, int v) { sums[r][v] = start(r, kFirst, kCount); });
-  each_product(kFirst, kCount, [&](int r, int v, Bits columns, Bits values) { add_quads(sums[r][v], columns, values); });
+  each_sum([&](int r, int v) { sums[r][v] = start(r); });
+  each_product([&](int r, int v, Bits columns, Bits values) { add_quads(sums[r][v], columns, values); });
 #else
-  each_sum([&](int r, int v) { sums[r][v] = Ints{}; });
   if constexpr (kReach == kFullReach) {
+    each_sum([&](int r, int v) { sums[r][v] = Ints{}; });
     // Moving the weights' signs to the activations keeps a pair of products within 16 bits.
-    each_product(kFirst, kCount, [&](int r, int v, Bits columns, Bits values) {
+    each_product([&](int r, int v, Bits columns, Bits values) {
       const Shorts pairs = dot_byte_pairs(with_signs(columns, columns), with_signs(values, columns));
       pin(sums[r][v] += dot_short_pairs(pairs, Shorts{} + 1));
     });
   } else {
-    // A 16-bit sum may wrap on its way, but ends within 256 * 127 of zero.
+    // A 16-bit sum may wrap on its way, but `most_magnitude` keeps its end in range.
     typedef uint16_t Wrapping __attribute__((vector_size(sizeof(Shorts))));
-    constexpr int kAtOnce = std::min(kCount, 128 / kReach);
-    UNROLL for (int first = kFirst; first < kFirst + kCount; first += kAtOnce) {
-      Wrapping halves[kRows][kVectors];
-      each_sum([&](int r, int v) { halves[r][v] = (Wrapping)start(r, first, kAtOnce); });
-      each_product(first, kAtOnce, [&](int r, int v, Bits columns, Bits values) { pin(halves[r][v] += (Wrapping)dot_byte_pairs(columns, values)); });
-      each_sum([&](int r, int v) { sums[r][v] += dot_short_pairs((Shorts)halves[r][v], Shorts{} + 1); });
-    }
+    Wrapping halves[kRows][kVectors];
+    each_sum([&](int r, int v) { halves[r][v] = (Wrapping)start(r); });
+    each_product([&](int r, int v, Bits columns, Bits values) { pin(halves[r][v] += (Wrapping)dot_byte_pairs(columns, values)); });
+    each_sum([&](int r, int v) { sums[r][v] = dot_short_pairs((Shorts)halves[r][v], Shorts{} + 1); });
   }
 #endif
 }

@@ -1,7 +1,7 @@
 // How a quantised panel stores its codes: run after run of kRun depths, each in as many steps as a code has bits.
 //
 // A step is [16 columns][4 bytes]. A quad is the codes of 4 neighbouring depths, one in each byte of a column's lane.
-// Narrow codes lie so that most quads need only a mask. FP8's steps are [2][16 columns][2 depths] instead.
+// Narrow codes lie so that most quads need only a mask.
 #pragma once
 
 #include "tile.h"
@@ -15,6 +15,8 @@ constexpr uint32_t kEachByte = 0x01010101;
 constexpr int code_bits(int64_t element) {
   return element == kFixed ? 16 : element <= kInt8 ? 8 : element <= kTable ? 4 : element == kUint5 ? 5 : 6;
 }
+
+constexpr int middle_code(int64_t element) { return element == kTable || element == kInt8 ? 0 : 1 << (code_bits(element) - 1); }
 
 // `run` points at some columns of a run's first step.
 template <int kBits>
@@ -44,22 +46,23 @@ INLINE void write_quads(char* run, const Bits (&quads)[kQuads]) {
   UNROLL for (int step = 0; step < kBits; step++) store(run + step * kStepBytes, step_at(step));
 }
 
-// E4M3's exponent and mantissa, moved into a float16's, give its value over this. No code is read as NaN.
-constexpr float kFloat8Unit = 256;
+// E4M3's fields, moved into a float32's, give its value times this. Its subnormal numbers are then subnormal too.
+constexpr float kMovedFloat8 = 0x1p-120f;
 
-// Calls use(depth, vector of columns, values) for the 4 depths of an FP8 step, in order for each column.
-template <class Use>
-INLINE void read_float8_step(const char* step, Use use) {
-  UNROLL for (int piece = 0; piece < kPanelVectors; piece++) {
-    typedef uint16_t Pairs __attribute__((vector_size(sizeof(Shorts))));
-    const Pairs pairs = load<Pairs>(step + piece * sizeof(Pairs));
-    const Pairs moved[2] = {(Pairs)((Shorts)(pairs << 8) >> 1) & 0xbf80, (Pairs)((Shorts)pairs >> 1) & 0xbf80};
-    UNROLL for (int half = 0; half < 2; half++) {
-      const int place = 2 * piece + half;
-      UNROLL for (int odd = 0; odd < 2; odd++) {
-        const Halves values = load<Halves>(reinterpret_cast<const char*>(moved + odd) + half * sizeof(Halves));
-        use(place / kPanelVectors * 2 + odd, place % kPanelVectors, from_float16(values));
-      }
-    }
-  }
+// Intel's processors take a hundred cycles over a subnormal factor. The sets that are mostly theirs read true values.
+#if defined(ISA_AVX512) || defined(ISA_AVX_VNNI)
+constexpr float kFloat8Size = 1;
+INLINE Vec read_float8(Bits quad, int depth) { return from_minifloat<4, 3>(quad << (24 - 8 * depth)); }
+#else
+constexpr float kFloat8Size = kMovedFloat8;
+// One depth of a quad of E4M3 codes, times kFloat8Size. No code is read as NaN.
+INLINE Vec read_float8(Bits quad, int depth) {
+#if defined(ISA_AVX2)
+  const Shorts even = dot_byte_pairs(Bits{} + 0x00100010, quad);  // Zen 2 has only one pipe that shifts
+#else
+  const Shorts even = (Shorts)(quad << 8) >> 4;
+#endif
+  const Bits pair = (Bits)(depth % 2 ? (Shorts)quad >> 4 : even);
+  return (Vec)((depth < 2 ? pair << 16 : pair) & 0x87f00000);
 }
+#endif

@@ -9,15 +9,21 @@
 
 #if defined(HAS_BYTE_PRODUCTS)
 
-// A tile's work on some runs. It adds to `out`, which is [row][2 panels][16], or one row of 4 panels.
+// A tile's work. `out` is [row][2 panels][16], or one row of 4 panels.
 struct IntegerTask {
+  const Weight& weight;
   const IntegerRun* x;  // [run][row]
-  int num_rows, num_runs, num_panels;
-  const char* codes[4];
-  const float *scales, *offsets;  // from `expand_factors`
+  int num_rows, num_panels;
+  const long* panels;
+  const float* scales;  // from `expand_factors`, with any offsets after them
   Bits table;
-  Lookahead ahead;
+  const Lookahead& ahead;
   float* out;
+};
+
+struct IntegerTiles {
+  void (*any)(const IntegerTask&), (*lone_row)(const IntegerTask&);  // the second may be null
+  int shift;  // their `level_shift`
 };
 
 class IntegerMatmul {
@@ -25,6 +31,7 @@ class IntegerMatmul {
   explicit IntegerMatmul(const Weight& w);
 
   long num_runs() const { return ceil_div(w_.in_features, kRun); }
+  bool has_lone_row() const { return tiles_.lone_row; }  // which takes four panels, and needs no `open`
   long spare_bytes() const { return 2 * num_runs() * 2 * kPanel * sizeof(float); }
 
   // Each writes one row, whose runs are `stride` apart.
@@ -32,16 +39,15 @@ class IntegerMatmul {
   void round(const RowReader<F>& read, long expert, IntegerRun* run, int stride) const;
   void copy(const int8_t* codes, float scale, IntegerRun* run, int stride) const;
 
-  // Expands the panels' scales once for all the tiles that follow. With no `spare`, each tile does so as it goes.
-  void open(const long (&panels)[2], char* spare);
+  // Expands the panels' scales for the tiles that follow.
+  void open(const long (&panels)[2], long num_rows, char* spare);
   void multiply(int rows, const IntegerRun* x, const long* panels, int num_panels, const Lookahead& ahead, float* out) const;
 
  private:
   void finish(IntegerRun& run, float scale) const;
 
   const Weight& w_;
-  void (*tile_)(IntegerTask&);
-  int part_, shift_;  // the depths that share a scale in the tile; `level_shift`
+  const IntegerTiles tiles_;
   Bits table_;
   float* expanded_ = nullptr;
 };

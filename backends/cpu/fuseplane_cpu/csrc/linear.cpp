@@ -39,6 +39,14 @@ struct LinearArguments {
   bool is_gated() const { return activation >= kSilu; }
 };
 
+template <class Gemm>
+void multiply_pair_by_pair(Gemm& gemm, const char* x, const long (&panels)[4], const Lookahead& ahead, float* sums) {
+  for (int i = 0; i < 4; i += 2) {
+    gemm.open({panels[i], panels[i + 1]}, 1);
+    gemm.multiply(1, x, {panels[i], panels[i + 1]}, {{ahead.next[i], ahead.next[i + 1]}, ahead.bytes_per_step}, sums + i * kPanel);
+  }
+}
+
 // The kinds of GEMM. Each prepares a tile of rows, opens a pair of panels for a block, and multiplies them. It may ask for
 // spare memory, given the bytes of a block's operands. A GEMM whose `step_bytes` is 0 decodes its panels as it opens them.
 template <class F>
@@ -87,10 +95,7 @@ struct AmxGemm : FloatGemm<BFloat16> {
     amx_tile(rows, reinterpret_cast<const uint16_t*>(x), a.weight.depth<BFloat16>(), open_panels, ahead, sums);
   }
   void multiply_four(const char* x, const long (&panels)[4], const Lookahead& ahead, float* sums) {
-    for (int i = 0; i < 4; i += 2) {
-      open({panels[i], panels[i + 1]}, 1);
-      multiply(1, x, {}, {{ahead.next[i], ahead.next[i + 1]}, ahead.bytes_per_step}, sums + i * kPanel);
-    }
+    multiply_pair_by_pair(*this, x, panels, ahead, sums);
   }
 };
 #endif
@@ -112,7 +117,7 @@ class FixedGemm {
   }
 
   __attribute__((noinline)) void prepare(const RowReader<BFloat16> read, long, long expert, int rows, int r, char* tile) {
-    store(tile + rows * row_bytes_ - (rows - r) * sizeof(FixedRow), prepare_fixed(read, weight_.in_features, weight_.balance(expert), rows, r, tile));
+    store(tile + rows * row_bytes_ - (rows - r) * sizeof(FixedRow), prepare_fixed(read, weight_.in_features, weight_.input_scales_of(expert), rows, r, tile));
     held_[(tile - operands_) / row_bytes_] = 0;
   }
   void open(const long (&)[2], long) {}
@@ -192,14 +197,15 @@ class FixedGemm {
 template <class F>
 struct Float8Gemm : FloatGemm<F> {
   static constexpr bool kCanStream = std::is_same_v<Operand<F>, float>;  // else a tile sums in another order
+  using Wide = std::conditional_t<std::is_same_v<Operand<F>, Operand<BFloat16>>, BFloat16, Float16>;
   bool is_widened = false;
 
-  long step_bytes() const { return kCanStream ? kPanel * F::kPack : 0; }
+  long step_bytes() const { return kCanStream ? kPanel * Wide::kPack : 0; }
 
   void open(const long (&panels)[2], long num_rows) {
     const Weight& w = this->a.weight;
     is_widened = !kCanStream || num_rows > kFloat8Rows;
-    for (int i = 0; is_widened && i < 2; i++) widen_float8<F>(w.panel<F>(panels[i]), w.depth<F>(), widened(i));
+    for (int i = 0; is_widened && i < 2; i++) widen_float8<Wide>(w.panel<F>(panels[i]), w.depth<F>(), widened(i));
   }
   void multiply(int rows, const char* x, const long (&panels)[2], const Lookahead& ahead, float* sums) const {
     multiply_groups(rows, x, panels, 2, ahead, sums);
@@ -209,26 +215,26 @@ struct Float8Gemm : FloatGemm<F> {
   }
 
  private:
-  Stored<F>* widened(int which) const { return this->spare + which * this->a.weight.template depth<F>() * kPanel; }
+  uint16_t* widened(int which) const { return reinterpret_cast<uint16_t*>(this->spare) + which * this->a.weight.template depth<F>() * kPanel; }
 
   void multiply_groups(int rows, const char* x, const long* panels, int count, Lookahead ahead, float* sums) const {
     const Weight& w = this->a.weight;
-    const long depth = w.depth<F>(), size = w.scales.size;
+    const long depth = w.depth<F>(), size = w.groups.size;
     std::fill_n(sums, rows * count * kPanel, 0.f);
     for (long k = 0, group = 0; k < depth; k += size, group++) {
       const auto* values = reinterpret_cast<const Operand<F>*>(x) + k * rows;
       const long length = std::min(size, depth - k);
       alignas(64) float part[kTileRows * 2 * kPanel];
       if (is_widened) {
-        tile<F>(rows, values, length, WholePanels<F>{{widened(0) + k * kPanel, widened(1) + k * kPanel}}, kRun, ahead, +part, 2L * kPanel);
+        tile<Wide>(rows, values, length, WholePanels<Wide>{{widened(0) + k * kPanel, widened(1) + k * kPanel}}, kRun, ahead, +part, 2L * kPanel);
       } else if constexpr (kCanStream) {
         const char* codes[4];
         for (int p = 0; p < count; p++) codes[p] = w.panel<F>(panels[p]) + k * kPanel;
         (rows == 2 ? float8_tile_of<2, 2> : count == 2 ? float8_tile_of<1, 2> : float8_tile_of<1, 4>)(values, length, codes, ahead, part);
       }
       for (int p = 0; p < count; p++) {
-        ahead.next[p] += length / F::kPack * ahead.bytes_per_step;
-        const float* scales = reinterpret_cast<const float*>(w.scales.data) + (panels[p] * w.scales.count + group) * kPanel;
+        ahead.next[p] += length / Wide::kPack * ahead.bytes_per_step;
+        const float* scales = reinterpret_cast<const float*>(w.groups.at(panels[p], group));
         __builtin_prefetch(scales + 4 * kPanel, 0, 2);
         for (int place = p * kPanel; place < rows * count * kPanel; place += count * kPanel)
           UNROLL for (int i = 0; i < kPanel; i += kLanes)
@@ -256,12 +262,13 @@ struct IntegerGemm {
     if (a.x_scales.data) matmul.copy(reinterpret_cast<const int8_t*>(a.x.row<F>(row)), *a.x_scales.row<Float32>(row), run, rows);
     else matmul.round(read, expert, run, rows);
   }
-  void open(const long (&panels)[2], long num_rows) { matmul.open(panels, num_rows > kRows ? spare : nullptr); }
+  void open(const long (&panels)[2], long num_rows) { matmul.open(panels, num_rows, spare); }
   void multiply(int rows, const char* x, const long (&panels)[2], const Lookahead& ahead, float* sums) const {
     matmul.multiply(rows, reinterpret_cast<const IntegerRun*>(x), panels, 2, ahead, sums);
   }
-  void multiply_four(const char* x, const long (&panels)[4], const Lookahead& ahead, float* sums) const {
-    matmul.multiply(1, reinterpret_cast<const IntegerRun*>(x), panels, 4, ahead, sums);
+  void multiply_four(const char* x, const long (&panels)[4], const Lookahead& ahead, float* sums) {
+    if (matmul.has_lone_row()) matmul.multiply(1, reinterpret_cast<const IntegerRun*>(x), panels, 4, ahead, sums);
+    else multiply_pair_by_pair(*this, x, panels, ahead, sums);
   }
 };
 #endif
@@ -454,7 +461,7 @@ EXPORT void linear(const LinearArguments& a, Worker& worker) {
     if constexpr (std::is_same_v<F, BFloat16>) run_linear<F>(a, AmxGemm{{a}}, worker);
     else
 #endif
-    if (a.weight.element == kFloat8 && a.weight.scales.size % kRun == 0) run_linear<F>(a, Float8Gemm<F>{{a}}, worker);
+    if (a.weight.element == kFloat8 && a.weight.groups.size % kRun == 0) run_linear<F>(a, Float8Gemm<F>{{a}}, worker);
     else run_linear<F>(a, FloatGemm<F>{a}, worker);
   });
 }

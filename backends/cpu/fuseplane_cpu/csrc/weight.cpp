@@ -71,54 +71,35 @@ void arrange_run(char* run) {
   }
 }
 
-// Calls body(a number's bytes, a function that reads a vector of them). The codes are those of weights.py.
-template <class Body>
-INLINE void with_factor_format(int64_t code, Body body) {
-  auto bytes = [](const char* from) { return widen(load<LaneBytes>(from)); };
-  switch (code) {
-    case 0: return body(4, [](const char* from) { return load<Vec>(from); });
-    case 1: return body(2, [](const char* from) { return from_float16(load<Halves>(from)); });
-    case 2: return body(2, [](const char* from) { return from_bfloat16(load<Halves>(from)); });
-    case 3: return body(1, [=](const char* from) { return to_floats(bytes(from)); });
-    case 4: return body(2, [](const char* from) { return to_floats((Ints)(widen(load<Halves>(from)) << 16) >> 16); });
-    case 5: return body(1, [=](const char* from) { return (Vec)((Bits)bytes(from) << 24 >> 1); });  // an exponent
-    default:  // E4M3, over kFloat8Unit
-      return body(1, [](const char* from) {
-        return from_float16(__builtin_convertvector(load<LaneBytes>(from), Halves) << 7 & 0xbf80);
-      });
-  }
+template <int kFormat = kFloat8Factor, class Body>
+INLINE void with_factor_format(int64_t format, Body body) {
+  if (format == kFormat) body(std::integral_constant<FactorFormat, FactorFormat(kFormat)>());
+  else if constexpr (kFormat > 0) with_factor_format<kFormat - 1>(format, body);
 }
 
-constexpr int kFactorLeadBytes = 512;
-
-// Writes combine(factor, its multiplier, place) at each place of `to`.
-template <class Combine>
-INLINE void expand(const Factors& factors, const Factors& supers, const Stretch& s, float* to, Combine combine) {
-  const int size = factors.size, stride = s.num_panels * kPanel, part = s.part;
-  for (int start = s.start, end, super = supers.data ? start / int(supers.size) : 0; start < s.end; start = end, super++) {
-    end = supers.data ? std::min<long>(s.end, (super + 1) * supers.size) : s.end;
-    const int first = start / size, count = (end - start + part - 1) / part;
-    Vec multipliers[4][kPanelVectors];
-    with_factor_format(supers.format, [&](int bytes, auto read) {
-      for (int p = 0; p < s.num_panels; p++) {
-        const char* from = supers.data + (s.panels[p] * supers.count + super) * kPanel * bytes;
-        __builtin_prefetch(from + kFactorLeadBytes / 4, 0, 2);
-        UNROLL for (int v = 0; v < kPanelVectors; v++) multipliers[p][v] = supers.data ? read(from + v * kLanes * bytes) : splat(1);
-      }
-    });
-    with_factor_format(factors.format, [&](int bytes, auto read) {
-      for (int p = 0; p < s.num_panels; p++) {
-        const char* from = factors.data + (s.panels[p] * factors.count + first) * kPanel * bytes;
-        float* place = to + p * kPanel;
-        for (int i = 0, left = (first + 1) * size - start; i < count; i++, place += stride) {
-          __builtin_prefetch(from + kFactorLeadBytes, 0, 2);
-          UNROLL for (int v = 0; v < kPanelVectors; v++)
-            store(place + v * kLanes, combine(read(from + v * kLanes * bytes), multipliers[p][v], place + v * kLanes));
-          if ((left -= part) == 0) left = size, from += kPanel * bytes;
+// Calls use(place, values) for each vector of the stretch's scales or offsets, times their super factors.
+template <bool kOffsets, class Use>
+INLINE void expand(const Weight& w, const Stretch s, Use use) {
+  const Factors &groups = w.groups, &supers = w.supers;
+  const long group_bytes = groups.group_bytes(), skip = kOffsets ? factor_bytes(groups.scale_format) : 0;
+  const char* starts[2] = {groups.at(s.panels[0], 0) + skip, groups.at(s.panels[s.num_panels - 1], 0) + skip};
+  FactorCursor own(groups, s.start);
+  PanelFactors multipliers[2];
+  std::fill_n(multipliers->scales, sizeof multipliers / sizeof(Vec), splat(1));
+  for (int k = s.start, place = 0, super = supers.data ? k / int(supers.size) : 0; k < s.end; super++) {
+    const int end = supers.data ? std::min<long>(s.end, (super + 1) * supers.size) : s.end;
+    if (supers.data) supers.read(s.panels, s.num_panels, super, multipliers);
+    with_factor_format(kOffsets ? groups.offset_format : groups.scale_format, [&](auto format) __attribute__((always_inline)) {
+      for (; k < end; k += s.part, own.advance(s.part)) {
+        UNROLL for (int p = 0; p < 2; p++) {
+          if (p == s.num_panels) break;
+          const char* from = starts[p] + own.group * group_bytes;
+          if (!kOffsets) __builtin_prefetch(from + groups.count * group_bytes, 0, 2);  // the next panel's
+          UNROLL for (int v = 0; v < kPanelVectors; v++, place += kLanes)
+            use(place, read_factors<format>(from, v) * (kOffsets ? multipliers[p].offsets : multipliers[p].scales)[v]);
         }
       }
     });
-    to += count * stride;
   }
 }
 
@@ -129,7 +110,7 @@ INLINE void read_levels(const Weight& w, const char* run, Vec (&levels)[kRun][kP
     UNROLL for (int quad = 0; quad < kQuads; quad++) {
       Bits codes = read_quad<kBits>(run + v * sizeof(Bits), quad);
       if (kBits == 4 && w.element == kTable) codes = look_up(w.repeated_table(), codes);
-      else codes = (Bits)((Bytes)codes - int8_t(w.middle_code()));
+      else codes = (Bits)((Bytes)codes - int8_t(middle_code(w.element)));
       UNROLL for (int i = 0; i < 4; i++) levels[4 * quad + i][v] = to_floats((Ints)(codes << (24 - 8 * i)) >> 24);
     }
   }
@@ -141,8 +122,9 @@ void read_levels(const Weight& w, const char* run, Vec (&levels)[kRun][kPanelVec
     case kUint5: return read_levels<5>(w, run, levels);
     case kUint6: return read_levels<6>(w, run, levels);
     case kFloat8:
-      for (int quad = 0; quad < kQuads; quad++)
-        read_float8_step(run + quad * kStepBytes, [&](int k, int v, Vec values) { levels[4 * quad + k][v] = values; });
+      for (int k = 0; k < kRun; k++)
+        for (int v = 0; v < kPanelVectors; v++)
+          levels[k][v] = read_float8(load<Bits>(run + k / 4 * kStepBytes + v * sizeof(Bits)), k % 4) * (1 / kFloat8Size);
       return;
     default: read_levels<4>(w, run, levels);
   }
@@ -173,14 +155,22 @@ void decode_panel_as(const Weight& w, long index, Stored<F>* to) {
 
 }  // namespace
 
+void Factors::read(const long* panels, int num_panels, long group, PanelFactors* to) const {
+  with_factor_format<kBFloat16Factor>(scale_format, [&](auto format) __attribute__((always_inline)) {
+    const long stride = factor_bytes(format) << has_offsets(), offsets = stride - factor_bytes(format);
+    for (int p = 0; p < num_panels; p++) {
+      const char* from = data + (panels[p] * count + group) * stride;
+      __builtin_prefetch(from + 2 * stride, 0, 2);
+      UNROLL for (int v = 0; v < kPanelVectors; v++) to[p].scales[v] = read_factors<format>(from, v), to[p].offsets[v] = read_factors<format>(from + offsets, v);
+    }
+  });
+}
+
 void expand_factors(const Weight& w, const Stretch& stretch, float* scales, float* offsets) {
-  expand(w.scales, w.super_scales, stretch, scales, [](Vec scale, Vec super, float*) { return scale * super; });
-  if (!w.offsets.data) return;
-  // Offsets and zero points go with the code, whereas the kernels multiply its level.
-  const Vec middle = splat(w.middle_code());
-  expand(w.offsets, w.super_offsets, stretch, offsets, [=, has_zeros = w.has_zeros](Vec offset, Vec super, float* place) {
-    const Vec scale = load<Vec>(scales + (place - offsets));
-    return has_zeros ? (middle - offset) * scale : multiply_add(middle, scale, offset * super);
+  expand<false>(w, stretch, [=](int place, Vec scale) { store(scales + place, scale); });
+  if (!w.groups.has_offsets()) return;
+  expand<true>(w, stretch, [=, middle = middle_code(w.element), has_zeros = w.has_zeros](int place, Vec offset) {
+    store(offsets + place, level_offset(offset, load<Vec>(scales + place), middle, has_zeros));
   });
 }
 

@@ -3,9 +3,8 @@
 // A quantised weight is (level * scale + offset) * input scale. Its level is its code's entry in the table, or else the
 // code less the middle one. codes.h has the order of the codes.
 //
-// A fixed-point panel's step holds 2 depths, and `super_scales` has its units. Its `scales` are [expert][depth]: each
-// input's weights were divided by that power of two, and the input is multiplied by it. Its `offsets` are a FixedPanel for
-// each panel, with which the exact weights can be restored.
+// A fixed-point panel's step holds 2 depths. `supers` has its units, and `groups` a FixedPanel for each panel, with which the
+// exact weights can be restored. Its input scales are powers of two.
 #pragma once
 
 #include "codes.h"
@@ -23,18 +22,63 @@ struct FixedPanel {
   int32_t log_sizes;  // the sum over its columns
 };
 
-// Numbers that `size` neighbouring inputs share, as [panel][count][16 columns].
+// As in weights.py. An exponent is biased by 127.
+enum FactorFormat { kFloat32Factor, kFloat16Factor, kBFloat16Factor, kInt16Factor, kInt8Factor, kExponentFactor, kFloat8Factor };
+
+constexpr int factor_bytes(int64_t format) { return kPanel * (format == kFloat32Factor ? 4 : format < kInt8Factor ? 2 : 1); }
+
+// A vector of the group's factors.
+template <FactorFormat kFormat>
+INLINE Vec read_factors(const char* group, int v) {
+  const char* from = group + v * factor_bytes(kFormat) / kPanelVectors;
+  if constexpr (kFormat == kFloat32Factor) return load<Vec>(from);
+  else if constexpr (kFormat == kFloat16Factor) return from_float16(load<Halves>(from));
+  else if constexpr (kFormat == kBFloat16Factor) return from_bfloat16(load<Halves>(from));
+  else if constexpr (kFormat == kInt16Factor) return to_floats((Ints)from_bfloat16(load<Halves>(from)) >> 16);
+  else if constexpr (kFormat == kInt8Factor) return to_floats(widen(load<LaneBytes>(from)));
+  else if constexpr (kFormat == kExponentFactor) return (Vec)((Bits)widen(load<LaneBytes>(from)) << 23 & 0x7f800000);
+  else return (Vec)((Bits)widen(load<LaneBytes>(from)) << 20 & 0x87f00000) * (1 / kMovedFloat8);
+}
+
+// A stored offset or zero point goes with the code. This gives the offset of the level.
+INLINE Vec level_offset(Vec stored, Vec scale, int middle_code, bool is_zero_point) {
+  return is_zero_point ? (splat(middle_code) - stored) * scale : multiply_add(splat(middle_code), scale, stored);
+}
+
+struct PanelFactors {
+  Vec scales[kPanelVectors], offsets[kPanelVectors];
+};
+
+// What each `size` neighbouring inputs share, as [panel][count][a scale, and any offset][16 columns]. Were the offsets
+// apart, a thread would read more streams than the processor follows.
 struct Factors {
   char* data;  // may be null
-  int64_t format, size, count;  // format: `with_factor_format` in weight.cpp
+  int64_t size, count, scale_format, offset_format;  // the last is -1 without offsets
+
+  bool has_offsets() const { return offset_format >= 0; }
+  long group_bytes() const { return factor_bytes(scale_format) + (has_offsets() ? factor_bytes(offset_format) : 0); }
+  const char* at(long panel, long group) const { return data + (panel * count + group) * group_bytes(); }
+  // One group of each panel, where both factors are floats of one format.
+  void read(const long* panels, int num_panels, long group, PanelFactors* to) const;
+};
+
+constexpr int kFactorLeadBytes = 384;  // how far ahead they are asked for
+
+// The group that a depth lies in, as the depth grows.
+struct FactorCursor {
+  int size, group, left;
+
+  FactorCursor(const Factors& factors, int depth) : size(factors.size), group(depth / size), left(size - depth % size) {}
+  INLINE void advance(int depths) {
+    if ((left -= depths) == 0) left = size, group++;
+  }
 };
 
 struct Weight {
   char* data;
   int64_t in_features, out_features, format, element;
-  Factors scales, offsets;
-  Factors super_scales, super_offsets;  // they multiply those
-  int64_t has_zeros;  // `offsets` are zero points, which the scale multiplies
+  Factors groups, supers;  // the second multiply the first
+  int64_t has_zeros;  // the offsets are zero points, which the scale multiplies
   const float* input_scales;  // [expert][depth]; may be null
   int8_t table[16];
   int64_t reach;  // the largest magnitude of a level
@@ -55,7 +99,6 @@ struct Weight {
     return data + index * panel_bytes<F>();
   }
 
-  int middle_code() const { return element == kTable || element == kInt8 ? 0 : 1 << (code_bits(element) - 1); }
   INLINE Bits repeated_table() const {
     Bits repeated;
     UNROLL for (int lane = 0; lane < kLanes; lane++) repeated[lane] = load<uint32_t>(table + lane % 4 * 4);
@@ -63,12 +106,11 @@ struct Weight {
   }
   const float* input_scales_of(long expert) const { return input_scales ? input_scales + expert * round_up(in_features, kRun) : nullptr; }
 
-  float* units() const { return reinterpret_cast<float*>(super_scales.data); }
-  const float* balance(long expert) const { return reinterpret_cast<const float*>(scales.data) + expert * round_up(in_features, kRun); }
-  FixedPanel& fixed_panel(long index) const { return reinterpret_cast<FixedPanel*>(offsets.data)[index]; }
+  float* units() const { return reinterpret_cast<float*>(supers.data); }
+  FixedPanel& fixed_panel(long index) const { return reinterpret_cast<FixedPanel*>(groups.data)[index]; }
 };
 
-// Some depths of some panels, in parts that each lie within one group.
+// Some depths of one or two panels, in parts that each lie within one group.
 struct Stretch {
   const long* panels;
   int num_panels, start, end, part;
@@ -82,7 +124,7 @@ void decode_panel(const Weight& w, long index, void* to);
 
 // What a fixed-point panel's codes stand for. A code has at most 8 significant bits, so each is a bfloat16.
 inline void decode_fixed(const Weight& w, long index, const char* codes, uint16_t* to) {
-  const float* balance = w.balance(index / (2 * w.num_pairs()));
+  const float* balance = w.input_scales_of(index / (2 * w.num_pairs()));
   Vec units[kPanel / kLanes];
   std::memcpy(units, w.units() + index * kPanel, sizeof units);
   for (long k = 0, depth = w.depth<BFloat16>(); k < depth; k += 2, codes += kStepBytes, to += 2 * kPanel) {
