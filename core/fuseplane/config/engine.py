@@ -23,7 +23,7 @@ class EngineSettings(vllm.VllmSettings):
     renamed: ClassVar = {"device": "platform", "override_pooler_config": "pooler_config"}
 
     # The model.
-    model: str = Field(min_length=1, description="a folder, or a name on the Hugging Face hub")
+    model: str = Field(min_length=1, description="a folder, a GGUF file, or a hub name, as NAME or NAME:Q4_K_M")
     revision: str | None = Field(None, description="branch, tag or commit on the hub")
     download_dir: str | None = Field(None, description="where downloads are kept; by default the hub's own cache")
     tokenizer: str | None = Field(None, description="folder or hub name of the tokenizer; by default the model's")
