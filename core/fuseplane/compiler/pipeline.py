@@ -62,9 +62,8 @@ def _layer_costs(graph: fx.Graph) -> list[float]:
         for weight in arguments(node) if costs and op is not ops.embedding else ():
             if isinstance(weight, LinearWeight):
                 size = sum(prod(cut.whole) for cut in weight.cuts) or weight.in_features * weight.out_features
-                costs[-1] += (
-                    size * (weight.total_experts or weight.num_experts or 1) * (_HEAD_SHARE if layer is None else 1)
-                )
+                size *= weight.total_experts or weight.num_experts or 1
+                costs[-1] += _HEAD_SHARE * size if layer is None else size
     return costs
 
 

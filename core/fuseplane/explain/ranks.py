@@ -63,7 +63,7 @@ def sent_bytes(plan: Plan, tokens: int, logit_rows: int) -> dict[str, int]:
         elif op.name.startswith("all_gather"):
             to_each_rank += sum(spec.num_bytes(counts) for spec in inputs if spec.rows == TOKEN_SHARD)
         elif op.name == "gather_columns":
-            to_each_rank += inputs[0].with_width(max(node.kwargs["widths"])).num_bytes(counts)
+            to_each_rank += inputs[0].with_width(max(describe(node.kwargs["widths"]))).num_bytes(counts)
         elif op.name in ("dispatch", "combine"):
             to_each_replica += sum(spec.num_bytes(counts) for spec in (inputs if op.name == "dispatch" else outputs))
     return {

@@ -65,8 +65,8 @@ def _kernels(plan: Plan) -> list[dict[str, Any]]:
 def _totals(plan: Plan, part: RangePlan) -> dict[str, Any]:
     """Of the range's longest step. An op is one launch; what Inductor then merges is not counted."""
     assert plan.unfused is not None
-    longest = part.tokens[1]
-    counts = row_counts(longest, min(longest, plan.cache.max_seqs), plan.settings.tensor_parallel_size)
+    longest, place = part.tokens[1], plan.target.planned.placement
+    counts = row_counts(longest, min(longest, plan.cache.max_seqs), place.size, place.num_sharing_replicas)
     launches, written = {}, {}
     for when, graph in (("before", plan.unfused), ("after", part.graph)):
         calls = [node for node, op in op_nodes(graph) if not op.is_view]

@@ -9,7 +9,7 @@ import socket
 from collections.abc import Sequence
 from datetime import timedelta
 from functools import cached_property
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -103,7 +103,7 @@ class TorchGroup(Group):
     @cached_property
     def _process_group(self) -> Any:
         """It starts when first needed: its threads wake even when idle, and some plans use none."""
-        backend, store, name = dist.Backend(self._backend), self._store, self._name
+        backend, store, name = dist.Backend(self._backend), self._store, cast(Any, self._name)
         if not self._is_default:  # `new_group` makes only parts of the default group
             return _new_process_group_helper(self.size, self.rank, [], backend, store, name, timeout=_TIMEOUT)[0]
         dist.init_process_group(backend, store=store, rank=self.rank, world_size=self.size, timeout=_TIMEOUT)
