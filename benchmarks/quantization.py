@@ -41,7 +41,7 @@ CHECKPOINT_SCHEMES = {
 
 def logprobs(llm: LLM, window: list[int]) -> torch.Tensor:
     """[scored positions, vocabulary]. They are read from the runner, since a request would get each as an object."""
-    engine, rows = llm.engine.local, {}
+    engine, rows = llm.engine.local, dict[int, Any]()
     execute = engine.execute
 
     def record(batch: Any, *args: Any, **kwargs: Any) -> Any:

@@ -95,7 +95,7 @@ class CheckpointWriter:
         else:
             config["quantization_config"] = mixed.stored_config(self._schemes)
         self._write_json("config.json", config)
-        count, weight_map = len(self._shards), {}
+        count, weight_map = len(self._shards), dict[str, str]()
         for index, names in enumerate(self._shards):
             filename = f"model-{index + 1:05}-of-{count:05}.safetensors" if count > 1 else "model.safetensors"
             shutil.copymode(self._folder / "config.json", (self._folder / str(index)).rename(self._folder / filename))
