@@ -116,9 +116,10 @@ def test_every_scheme(make_llm, tmp_path, family, scheme):
     compare(make_llm, model, 2, quantization=scheme if is_online else None, **ON_RANDOM_WEIGHTS)
 
 
-def test_integer_kernels_in_bfloat16(make_llm, saved):
+@pytest.mark.parametrize("name", ["int8", pytest.param("int4", marks=pytest.mark.slow)])
+def test_integer_kernels_in_bfloat16(make_llm, saved, name):
     logits = [
-        engine_logits(make_llm(saved("qwen3"), dtype="bfloat16", quantization="int8", tensor_parallel_size=size), IDS)
+        engine_logits(make_llm(saved("qwen3"), dtype="bfloat16", quantization=name, tensor_parallel_size=size), IDS)
         for size in (1, 2)
     ]
     assert mean_kl(*logits) < 5e-3

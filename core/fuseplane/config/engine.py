@@ -57,7 +57,7 @@ class EngineSettings(vllm.VllmSettings):
         "auto", description="type of weights, activations and cache; auto is the checkpoint's"
     )
     quantization: str | None = Field(
-        None, description="fp8, int8 or int4 quantises a 16-bit checkpoint as it loads; a quantised one needs nothing"
+        None, description="fp8, int8, int4, w4a16 or int4_mixed quantises a 16-bit checkpoint as it loads"
     )
     load_format: Literal["auto", "safetensors", "dummy"] = Field("auto", description="dummy makes random weights")
     max_model_len: int | None = Field(
