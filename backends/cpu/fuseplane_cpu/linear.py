@@ -87,7 +87,7 @@ class Panels(PackedLinear):
         grouping: tuple[Any, ...] = (None, None, None),
         num_heads: int = 0,
     ) -> Instruction:
-        gemm = (matrix(x), matrix(out), self.fields, self.in_integers, out.dtype == torch.float32, x_scales)
+        gemm = (matrix(x), matrix(out), self.fields, self.in_integers, out.dtype != self.spec.dtype, x_scales)
         layout = (grouping, self.order, num_heads, self.runtime.prefers_four_streams)
         return Instruction("linear", num_rows, gemm, before, matrix(residual), _fields(activation), layout)
 

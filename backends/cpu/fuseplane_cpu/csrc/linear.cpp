@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "amx_tile.h"
+#include "byte_matrices.h"
 #include "experts.h"
 #include "fixed_tile.h"
 #include "float8_tile.h"
@@ -455,7 +456,7 @@ EXPORT void linear(const LinearArguments& a, Worker& worker) {
   with_format(a.weight.format, [&](auto format) {
     using F = decltype(format);
 #if defined(HAS_BYTE_PRODUCTS)
-    if (a.in_integers) return run_linear<F>(a, IntegerGemm<F>{a}, worker);
+    if (a.in_integers) return run_linear<F>(a, WithByteMatrices<IntegerGemm<F>>{a}, worker);
 #endif
 #if defined(ISA_AMX)
     if constexpr (std::is_same_v<F, BFloat16>) run_linear<F>(a, AmxGemm{{a}}, worker);
