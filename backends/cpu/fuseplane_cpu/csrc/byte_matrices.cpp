@@ -48,7 +48,7 @@ INLINE void add_part(float* out, const Ints (&sums)[kIntegerRows][2], const floa
 
 void ByteMatrices::open(const long (&panels)[2], char* spare) {
   levels_ = spare, scales_ = reinterpret_cast<float*>(spare + num_runs_ * kLevelRunBytes);
-  offsets_ = w_.offsets.data ? scales_ + num_runs_ * 2 * kPanel : nullptr;
+  offsets_ = w_.groups.has_offsets() ? scales_ + num_runs_ * 2 * kPanel : nullptr;
   expand_factors(w_, {panels, 2, 0, int(num_runs_ * kRun), part_}, scales_, offsets_);
   constexpr decltype(&expand_levels<kInt8>) kByElement[] = {expand_levels<kInt8>, expand_levels<kUint4>, expand_levels<kTable>,
                                                             expand_levels<kUint5>, expand_levels<kUint6>};

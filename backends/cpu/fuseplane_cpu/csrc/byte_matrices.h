@@ -11,7 +11,7 @@
 
 class ByteMatrices {
  public:
-  explicit ByteMatrices(const Weight& w) : w_(w), num_runs_(ceil_div(w.in_features, kRun)), part_(std::min<int>(w.scales.size, kRun)) {}
+  explicit ByteMatrices(const Weight& w) : w_(w), num_runs_(ceil_div(w.in_features, kRun)), part_(std::min<int>(w.groups.size, kRun)) {}
 
   long spare_bytes() const { return num_runs_ * 2 * kPanel * (kRun + 2 * sizeof(float)); }
   void open(const long (&panels)[2], char* spare);
