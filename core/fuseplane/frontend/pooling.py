@@ -91,8 +91,8 @@ class Pooler:
         """Each input's, with the call's keywords laid over them, and the keywords that are for the scheduler."""
         extras = {name: value for name, value in options.items() if value is not None}
         changes = dict(extras.pop("tokenization_kwargs", {}))
-        changes |= {name: extras.pop(name) for name in PoolingParams.model_fields if name in extras}
-        kept = {name: extras.pop(name) for name in ("priority", "cache_salt", "lora") if name in extras}
+        changes |= {name: extras.pop(name) for name in (*PoolingParams.model_fields, "normalize") if name in extras}
+        kept: dict[str, Any] = {name: extras.pop(name) for name in ("priority", "cache_salt", "lora") if name in extras}
         if "lora_request" in extras:
             kept["lora"] = self._inputs.lora_for(extras.pop("lora_request"))
         check_call(extras)
@@ -100,7 +100,7 @@ class Pooler:
         for params in {id(one): one for one in each}.values():
             if not isinstance(params, PoolingParams):
                 raise RequestError(f"{params!r:.60} is not a set of pooling parameters; give a PoolingParams")
-            checked[id(params)] = self._checked(PoolingParams(**params.__dict__ | changes))
+            checked[id(params)] = self._checked(PoolingParams(**params.model_dump(exclude_none=True) | changes))
         return [checked[id(params)] for params in each], kept
 
     def _checked(self, params: PoolingParams) -> PoolingParams:
@@ -220,7 +220,7 @@ def _cut(token_ids: list[int], count: int, params: PoolingParams) -> list[int]:
 
 
 def _normalized(vector: Vector) -> Vector:
-    return vector / np.float32(max(np.linalg.norm(vector), 1e-12))
+    return np.divide(vector, max(float(np.linalg.norm(vector)), 1e-12), dtype=np.float32)
 
 
 def _output(vector: Vector, *requests: Request) -> PoolingRequestOutput:

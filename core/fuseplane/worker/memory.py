@@ -93,9 +93,10 @@ def add_cache(memory: MemoryPlan, settings: EngineSettings, device: Device) -> M
             "lower max_num_batched_tokens or max_num_seqs, or choose a smaller model"
         )
 
-    if not per_block:  # an encoder's blocks are only numbers, and there are enough for two steps in flight
-        num_blocks = settings.max_num_batched_tokens // settings.block_size + settings.max_num_seqs
-        return replace(memory, num_blocks=2 * num_blocks)
+    if not per_block:  # an encoder's blocks are only numbers, and there are enough for every step in flight
+        steps = settings.pipeline_parallel_size + 1
+        per_step = settings.max_num_batched_tokens // settings.block_size + settings.max_num_seqs
+        return replace(memory, num_blocks=steps * per_step)
 
     swap_bytes = int(settings.swap_space * (1 << 30)) if settings.preemption_mode == "swap" else 0
     if device.uses_host_memory:
