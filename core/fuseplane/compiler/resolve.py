@@ -18,6 +18,7 @@ from fuseplane.loading.description import ModelDescription
 from fuseplane.plugins import Plugins
 
 _EAGER = {MODE: CompilationMode.NONE, CAPTURE_MODE: CUDAGraphMode.NONE}
+_ENCODER_STEP = 1024  # tokens. Whole inputs would leave much of a shorter step empty
 UNTRACED = "the model runs eagerly, for transformers' own code computes some or all of it, and that is not traced"
 
 
@@ -58,8 +59,8 @@ def resolve(
     if model.config.is_encoder:
         whole = Origin(False, "level", "an encoder reads each input whole, and keeps no cache")
         table.origins |= dict.fromkeys(("enable_chunked_prefill", "enable_prefix_caching"), whole)
-        if table.settings().max_num_batched_tokens < model.max_context:
-            table.fill("max_num_batched_tokens", replace(whole, value=model.max_context))
+        if table.settings().max_num_batched_tokens < (least := max(model.max_context, _ENCODER_STEP)):
+            table.fill("max_num_batched_tokens", replace(whole, value=least))
 
     settings = table.settings()
     if not settings.enable_chunked_prefill and settings.max_num_batched_tokens < model.max_context:
