@@ -33,6 +33,7 @@ jobs:
           - cuda_sm100
           - rocm_aiter
           - acme_gpu
+          - jax_platform
           - numba_platform
           - onednn_linear
           - packaging

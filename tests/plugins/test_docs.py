@@ -6,6 +6,7 @@ import os
 import re
 from pathlib import Path
 
+import pytest
 from plugins.surface import choices, fields_of, hookspecs, settings_models
 
 from fuseplane import backend, ops
@@ -34,8 +35,9 @@ def excerpt(path, names):
     return "\n".join(parts[name] for name in names)
 
 
-def test_the_guides_code_is_that_of_the_examples():
-    page = ROOT / "docs" / "backends.md"
+@pytest.mark.parametrize("name", ["backends.md", "whole-step.md"])
+def test_the_guides_code_is_that_of_the_examples(name):
+    page = ROOT / "docs" / name
     text, count = INCLUDE.subn(lambda it: it[1] + excerpt(it[2], it[3].split()) + it[4], page.read_text())
     assert count == text.count("```python") + text.count("```toml") > 0
     assert_current(page, text)

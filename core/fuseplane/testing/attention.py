@@ -54,15 +54,16 @@ class Shape:
         return f"{heads}, {self.dtype}, {'FP8 ' * self.fp8}blocks of {self.block_size}{extras}"
 
 
-def _shapes(with_sparse: bool) -> Iterator[Shape]:
+def _shapes(backend: AttentionBackend) -> Iterator[Shape]:
     layers = [
         (AttentionLayer(1, *heads, heads[2] ** -0.5, window, softcap=softcap), has_sinks)
         for heads in _HEADS
         for window, softcap, has_sinks in ((None, None, False), (21, None, True), (21, None, False), (None, 1.5, False))
     ]
     layers += [(AttentionLayer(1, heads, 1, size, size**-0.5, None, latent), False) for heads, size, latent in _LATENTS]
-    layers += [(replace(layer, top_k=13), False) for layer, _ in layers if with_sparse and layer.latent_size]
-    for (layer, has_sinks), dtype, block_size, fp8 in product(layers, DTYPES, (16, 8, 32, 64), (False, True)):
+    layers += [(replace(layer, top_k=13), False) for layer, _ in layers if backend.serves_sparse and layer.latent_size]
+    sizes = sorted(backend.block_sizes, key=lambda size: size != 16)
+    for (layer, has_sinks), dtype, block_size, fp8 in product(layers, DTYPES, sizes, (False, True)):
         yield Shape(layer, dtype, block_size, fp8, has_sinks)
 
 
@@ -75,7 +76,7 @@ class _InWiderPool(GroupedCache):
 
 
 def accepted_shapes(subject: Subject, backend: AttentionBackend) -> list[Shape]:
-    shapes = list(_shapes(backend.serves_sparse))
+    shapes = list(_shapes(backend))
     return reached(subject, backend, lambda _, one: ((shape, one.declines(shape.spec)) for shape in shapes))
 
 
@@ -89,7 +90,7 @@ def check_attention(subject: Subject, backend: AttentionBackend, aspect: str) ->
     for shape in chosen:
         subject.trying(str(shape))
         with subject.runtime(batch_invariant=aspect == "invariance") as runtime:
-            cache = backend.load(shape.spec, runtime)
+            cache = (subject.target.attention(backend) if subject.device.buckets else backend).load(shape.spec, runtime)
             cache = _InWiderPool(CacheGroups.single(shape.spec), [cache]) if aspect == "pool" else cache
             reference = ReferenceCache(shape.spec, host_runtime(runtime))
             ours, theirs = (Pages(one, subject.settings.seed) for one in (cache, reference))

@@ -71,7 +71,6 @@ SCHEMES = {
     "fp8": cases.SCHEMES["fp8_token"],
     "int4": {"quant_method": "gptq", "bits": 4, "group_size": 128, "sym": True},
 }
-_BLOCK_SIZE = 16
 _GEMM_SIDE = 8192
 _PEER_NEW_TOKENS = 32  # its steps are slow, and all alike
 
@@ -80,16 +79,16 @@ class TimedModel:
     """A Llama of one of the shapes, with these changes to its config, on dummy weights."""
 
     def __init__(self, subject: Subject, shape_name: str, changes: Mapping[str, Any]) -> None:
-        self._subject, self._case = subject, Case("Llama", block_size=_BLOCK_SIZE)
+        self._subject, self._case = subject, subject.sized(Case("Llama"))
         self.shape = (_EMULATED_SHAPES if subject.is_emulated else SHAPES)[shape_name]
         self.work = work = _workload(subject)
-        decoded = work.batch_size * (work.short_prompt + work.new_tokens + _BLOCK_SIZE)
+        decoded = work.batch_size * (work.short_prompt + work.new_tokens + self._case.block_size)
         self._cache_tokens = max(decoded, 2 * work.long_prompt)
         self._settings = {
             "model": subject.write_model({**_config(self.shape, work), **changes}),
             "max_num_seqs": work.batch_size,
             "max_num_batched_tokens": subject.effort(work.long_prompt, work.long_prompt, 512),
-            "num_gpu_blocks_override": -(-self._cache_tokens // _BLOCK_SIZE),
+            "num_gpu_blocks_override": -(-self._cache_tokens // self._case.block_size),
         }
 
     def plan(self, **settings: Any) -> Plan:

@@ -18,7 +18,7 @@ from fuseplane.outputs import Logprobs, RequestOutput
 from fuseplane.reference.linear import calibrated_activations
 from fuseplane.sampling_params import SamplingParams
 from fuseplane.testing import layers
-from fuseplane.testing.cases import FAMILIES, Case
+from fuseplane.testing.cases import FAMILIES, MAX_TOKENS, Case
 from fuseplane.testing.outcome import Details, Skipped
 from fuseplane.testing.subject import Subject, Variation, fusing
 from fuseplane.testing.trials import run_trials
@@ -182,9 +182,9 @@ def all_fusions(subject: Subject, **compilation: Any) -> dict[str, Any]:
 
 def usual_case(subject: Subject, case: Case) -> Case:
     """In the first type that the platform takes."""
-    cases = (replace(case, dtype=dtype, num_layers=2) for dtype in (case.dtype, "float16", "float32"))
+    cases = [replace(subject.sized(case), dtype=dtype, num_layers=2) for dtype in (case.dtype, "float16", "float32")]
     if (found := next((one for one in cases if subject.plan(one, Variation())), None)) is None:
-        raise Skipped(f"the platform's settings rule out {case}")
+        raise Skipped(f"the platform's settings rule out {case}: {subject.refusals[cases[0]]}")
     return found
 
 
@@ -193,7 +193,7 @@ def check_model(subject: Subject, case: Case) -> Details:
     case, settings = usual_case(subject, case), all_fusions(subject)
     case = case if case.family in FAMILIES else replace(case, num_layers=1)
     plan = subject.plan(case, Variation())
-    if plan is None or not any(weight.scheme for weight in plan.linear_weights):
+    if plan is None or subject.device.buckets or not any(weight.scheme for weight in plan.linear_weights):
         return compare_engine(subject, case, settings)
     given = EngineSettings(**subject.engine_settings(case) | settings)
     tried = layers.PROMPTS if subject.is_emulated else layers.PROMPTS_THEN_DECODING
@@ -238,7 +238,11 @@ def check_preemption(subject: Subject, mode: str) -> Details:
     """The prompts fit the cache together, and their continuations do not."""
     case = usual_case(subject, Case("Llama", dtype="float16"))
     settings = all_fusions(subject) | {"num_gpu_blocks_override": 3, "preemption_mode": mode}
-    details = compare_engine(subject, case, settings, [steps.spans_of((13, 19), (14, 19))])
+    size = case.block_size
+    try:
+        details = compare_engine(subject, case, settings, [steps.spans_of((size - 3, size + 3), (size - 2, size + 3))])
+    except SettingsError as error:
+        raise Skipped(str(error)) from None
     if not details["swaps" if mode == "swap" else "preemptions"]:
         raise Failed(f"in a cache of 3 blocks, no request was preempted by {mode}")
     return details
@@ -253,7 +257,9 @@ def check_window(subject: Subject) -> Details:
     plan = subject.plan(cases[0], Variation())
     cases = cases[0 if plan and len(plan.selector.attention) > 1 else 1 :][: subject.effort(1, 2, 2)]
     settings = all_fusions(subject) | {"num_gpu_blocks_override": 4}
-    tried = [steps.spans_of(subject.effort((63, 67), (44, 76), (44, 76)))]
+    if (full := 4 * cases[0].block_size) >= MAX_TOKENS:
+        raise Skipped("five of the platform's blocks are longer than a generated model's context")
+    tried = [steps.spans_of((full - 1, full + 3) if subject.is_emulated else (full - 20, full + 12))]
     ran = sum(compare_engine(subject, case, settings, tried)["steps"] for case in cases)
     return {"inputs": len(cases), "steps": ran}
 
@@ -266,11 +272,12 @@ def check_state(subject: Subject) -> Details:
     captures = subject.plugins.first("fuseplane_capture", subject.device) is not None
     settings = all_fusions(subject, **{"cudagraph_mode": "FULL_AND_PIECEWISE"} if captures else {})
     settings |= {"enable_prefix_caching": True, "max_num_batched_tokens": 24}
-    tried = [(Span(0, 42, 44),), (Span(0, 32, 35), Span(0, 33, 35), Span(1, 2, 5))]
     case = usual_case(subject, Case("Qwen3_5", dtype="float16"))
+    two = 2 * case.block_size
+    tried = [(Span(0, two + 10, two + 12),), (Span(0, two, two + 3), Span(0, two + 1, two + 3), Span(1, 2, 5))]
     details = compare_engine(subject, case, settings, tried, scores_prompts=False)
-    if (count := details["prefix_hit_tokens"]) != 64:
-        raise Failed(f"two requests share 32 tokens with an earlier one, and {count} came from the prefix cache")
+    if (count := details["prefix_hit_tokens"]) != 2 * two:
+        raise Failed(f"two requests share {two} tokens with an earlier one, and {count} came from the prefix cache")
     return details
 
 

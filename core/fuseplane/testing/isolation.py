@@ -21,12 +21,6 @@ from fuseplane.worker.harness import Failed
 from fuseplane.worker.harness.steps import VOCAB_SIZE
 
 _POISON = VOCAB_SIZE - 1  # its embedding is infinite, which the first norm turns into NaN
-_PREFIX = list(range(17))  # a whole block, and the start of the next
-_BAD, _SHARING, _STRANGER = [*_PREFIX, _POISON, 5], [*_PREFIX, 6], [7, 8, 9]
-_ROUNDS = {
-    "beside it": [_BAD, _SHARING, _STRANGER],
-    "after it, in the blocks that it has left": [_STRANGER, _SHARING],
-}
 
 
 def check_nan(subject: Subject) -> Details:
@@ -39,16 +33,19 @@ def check_nan(subject: Subject) -> Details:
 def _check_case(subject: Subject, case: Case) -> int:
     """The cache is so small that the others must reuse the blocks that held NaN."""
     settings = all_fusions(subject) | {"enable_prefix_caching": True, "num_gpu_blocks_override": 4}
+    prefix = [at % _POISON for at in range(case.block_size + 1)]  # a whole block, and the start of the next
+    bad, sharing, stranger = [*prefix, _POISON, 5], [*prefix, 6], [7, 8, 9]
+    rounds = {"beside it": [bad, sharing, stranger], "after it, in the blocks that it has left": [stranger, sharing]}
     subject.trying(f"{case}, with NaN in one request")
     with engine(subject, case, model=_poisoned_model(subject, case), load_format="auto", **settings) as llm:
-        usual = {tuple(prompt): _complete(llm, [prompt])[0] for prompt in (_SHARING, _STRANGER)}
+        usual = {tuple(prompt): _complete(llm, [prompt])[0] for prompt in (sharing, stranger)}
         if any(output.finish_reason == "error" for output in usual.values()):
             raise Failed("NaN reaches a request that has none, from whatever its blocks held before")
         llm.reset_prefix_cache()
         tolerance = tolerance_for(case, llm.engine.local.plan)
-        for place, prompts in _ROUNDS.items():
+        for place, prompts in rounds.items():
             for prompt, output in zip(prompts, _complete(llm, prompts), strict=True):
-                if prompt is _BAD:
+                if prompt is bad:
                     if output.finish_reason != "error" or "NaN" not in str(output.stop_reason):
                         raise Failed(f"a request whose hidden states are NaN gets the tokens {output.token_ids}")
                     continue

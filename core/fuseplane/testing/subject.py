@@ -55,7 +55,7 @@ class Subject:
             if not Path(folder, "config.json").is_file():
                 raise SettingsError(f"model={folder} has no config.json; give the folder of a small model")
         own = [Case(folder, dtype=dtype) for folder in settings.model for dtype in DTYPES]
-        self.cases, self.few_cases = (*own, *CASES), (*own, *FEW)
+        self.cases, self.few_cases = (tuple(map(self.sized, (*own, *usual))) for usual in (CASES, FEW))
         self.trying: Callable[[str], None] = lambda _: None  # told of each input before it runs, in case of a crash
         self.progress: Callable[[], None] = lambda: None  # told that a long trial has not hung
         self.placement = Placement()
@@ -64,6 +64,10 @@ class Subject:
     def _survey(self, device: Device) -> None:
         self.device, collect = device, self.plugins.collect
         self.target = TARGETS[self.settings.emulate or False](device, self.plugins)
+        if device.buckets and self.settings.emulate is not True:
+            from fuseplane.testing.whole_step import ThroughHost
+
+            self.target = ThroughHost(self.target.device, self.plugins)
         self.references = OnReferences(device, self.plugins)
         self.kernels: list[Kernel] = collect("fuseplane_kernels", device)
         self.linear_kernels: list[LinearKernel] = collect("fuseplane_linear_kernels", device)
@@ -73,10 +77,17 @@ class Subject:
         self.needs = {one.flag: one.needs for one in (*CORE_FUSIONS, *collect("fuseplane_passes", device))}
         self.collective_flags = tuple(flag for flag, needs in self.needs.items() if needs.ranks)
         self._plans: dict[tuple[Case, Variation], Plan | None] = {}
+        self.refusals: dict[Case, str] = {}  # why a case has no plan
+
+    def sized(self, case: Case) -> Case:
+        """With the nearest block size that the platform takes."""
+        sizes = {size for backend in self.backends for size in backend.block_sizes} or {case.block_size}
+        return replace(case, block_size=min(sizes, key=lambda size: abs(size - case.block_size)))
 
     def effort(self, emulated: T, on_device: T, on_host: T) -> T:
         """An emulator is slow, and a device may compile each new shape."""
-        return emulated if self.is_emulated else on_host if self.device.uses_host_memory else on_device
+        is_host = self.device.has_host_tensors and not self.device.buckets
+        return emulated if self.is_emulated else on_host if is_host else on_device
 
     @cached_property
     def missing_libraries(self) -> frozenset[str]:
@@ -99,7 +110,9 @@ class Subject:
                 yield from self.plugins.collect(hook, replace(self.device, options=changed))
 
     def require_two_devices(self) -> None:
-        is_on_host = self.is_emulated or self.device.uses_host_memory
+        if self.device.buckets:
+            raise Skipped("a device that compiles whole steps runs on one rank")
+        is_on_host = self.is_emulated or self.device.has_host_tensors
         if not is_on_host and torch.get_device_module(self.device.torch_device).device_count() < 2:
             raise Skipped("it needs two devices, and there is one")
 
@@ -131,7 +144,7 @@ class Subject:
             "without": self.settings.without,
             "additional_config": self.settings.additional_config,
             "dtype": case.dtype,
-            "block_size": case.block_size,
+            "block_size": self.sized(case).block_size,
             "kv_cache_dtype": "fp8" if case.fp8_cache else "auto",
             "load_format": "dummy",
             "skip_tokenizer_init": True,
@@ -148,7 +161,8 @@ class Subject:
             given = self.engine_settings(case) | fusing(variation.flags) | {"tensor_parallel_size": variation.num_ranks}
             try:
                 self._plans[case, variation] = plan_for(given, _varied(self.plugins, variation), device)
-            except (SettingsError, CheckpointError):
+            except (SettingsError, CheckpointError) as error:
+                self.refusals[case] = str(error)
                 if not case.is_generated and variation == Variation():
                     raise
                 self._plans[case, variation] = None

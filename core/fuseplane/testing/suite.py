@@ -14,6 +14,7 @@ from fuseplane.testing import engine_timing, engines, isolation, level_timing, l
 from fuseplane.testing.attention import check_attention
 from fuseplane.testing.cases import FAMILIES, Case
 from fuseplane.testing.cells import check_cell
+from fuseplane.testing.compilations import check_compilations
 from fuseplane.testing.kernels import check_group, check_kernel, check_piece
 from fuseplane.testing.outcome import Check
 from fuseplane.testing.settings import CheckSettings
@@ -45,6 +46,8 @@ def all_checks(subject: Subject) -> dict[str, Check]:
 
 def _declared(subject: Subject) -> Iterator[tuple[Any, ...]]:
     packers = [linear.switched_on(subject, one) for one in subject.linear_kernels]
+    if subject.device.buckets:
+        packers = [(subject.target.linear(packer), schemes) for packer, schemes in packers]
     for kernel in subject.kernels:
         yield f"kernel/{kernel.name}/{kernel.op}", check_kernel, kernel
     for packer, schemes in packers:
@@ -74,10 +77,12 @@ def _declared(subject: Subject) -> Iterator[tuple[Any, ...]]:
     yield from ((f"collectives/{one}", engines.check_two_ranks, Case(one)) for one in ("Llama", "DeepseekV3"))
     yield from ((f"level/{level}", engines.check_level, level) for level in range(4))
     compiler = subject.plugins.first("fuseplane_compiler", subject.device)
-    if not subject.is_emulated and (compiler.takes_leftovers if compiler else not subject.device.uses_host_memory):
+    if not subject.is_emulated and (compiler.takes_leftovers if compiler else not subject.device.has_host_tensors):
         yield "inductor/piece", check_piece
     for case in (*_MODELS, *map(Case, subject.settings.model)):
         yield f"model/{Path(case.family).name}/{case.scheme}", engines.check_model, case
+    if subject.device.buckets and not subject.is_emulated:
+        yield "engine/compilations", check_compilations
     yield "engine/nan", isolation.check_nan
     yield "engine/window", engines.check_window
     yield "engine/state", engines.check_state
@@ -88,6 +93,8 @@ def _declared(subject: Subject) -> Iterator[tuple[Any, ...]]:
         for scheme, shape in product(engine_timing.SCHEMES, engine_timing.SHAPES):
             yield f"timing/engine/{shape}/{scheme}", engine_timing.time_engine, shape, scheme
         yield from ((f"timing/levels/{name}", level_timing.time_levels, name) for name in level_timing.SCHEMES)
+        if subject.device.buckets:  # its kernels never run alone
+            return
         for backend in subject.backends:
             yield f"timing/attention/{backend.name}", timing.time_attention, backend
         for packer, _ in packers:
