@@ -104,7 +104,7 @@ def test_on_the_cpu(make_llm, install_backend, one_rank, layout, fusion, specula
 )
 def test_on_emulated_gpus(make_llm, tmp_path, layout, platform, fusion):
     """The fused all-reduces take only 16 bits. Every token takes every expert, so no rounding changes a choice."""
-    sizes = {"hidden_size": 512, "intermediate_size": 64, "num_local_experts": 3, "num_experts_per_tok": 3}
+    sizes = {"hidden_size": 512, "intermediate_size": 64, "num_local_experts": 5, "num_experts_per_tok": 5}
     model = write_config(tmp_path, architectures=["MixtralForCausalLM"], dtype="float16", **sizes)
     common = COMMON | {"max_num_batched_tokens": 2}
     settings = on_kernels(platform, **common | LAYOUTS[layout] | fusing(fusion)) | {"max_num_seqs": 2}

@@ -93,6 +93,26 @@ def test_each_replica_has_its_own_cores(two):
 
 
 @pytest.mark.slow
+def test_adapters_and_embeddings_pass_through(make_llm, forked_workers, tiny_llama, tmp_path):
+    from support import adapters, pooling
+
+    adapter = adapters.save_adapter(tiny_llama, tmp_path / "adapter").request
+    pooling.save(tmp_path / "bert", "BertModel")
+
+    def results(**settings):
+        llm, encoder = make_llm(enable_lora=True, **settings), make_llm(tmp_path / "bert", **settings)
+        prompts, requests = [tokens(random_ids(40))] * 4, [adapter, None, adapter, None]
+        outputs = llm.generate(prompts, greedy(), lora_request=requests, use_tqdm=False)
+        vectors = [one.outputs.embedding for one in encoder.embed(pooling.TEXTS, use_tqdm=False)]
+        return [output.outputs for output in outputs], vectors
+
+    (ours, our_vectors), (expected, vectors) = results(data_parallel_size=2), results()
+    assert ours == expected
+    assert expected[0] != expected[1]
+    assert our_vectors == [pytest.approx(one, abs=1e-5) for one in vectors]
+
+
+@pytest.mark.slow
 def test_a_dead_replica_fails_only_what_it_was_running_and_comes_back(endless_llama, llm, tmp_path):
     async def last(outputs):
         return [output async for output in outputs][-1].outputs[0]
