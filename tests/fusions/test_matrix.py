@@ -144,12 +144,12 @@ def overview(command):
     return "".join(f"| {' | '.join(row)} |\n" for row in rows)
 
 
-@pytest.mark.parametrize("name", ["docs/fusions.md", "README.md"])
+@pytest.mark.parametrize("name", ["docs/fusions.md", "docs/support.md"])
 def test_the_table_in_the_docs_is_current(command, name):
     page = Path(__file__).parents[2] / name
     text, table = (
         page.read_text(),
-        overview(command) if name == "README.md" else f"```text\n{command('matrix').out}```\n",
+        overview(command) if name == "docs/support.md" else f"```text\n{command('matrix').out}```\n",
     )
     current, count = re.subn(
         r"(?s)(<!-- matrix -->\n).*?(<!-- end -->)", lambda found: found[1] + table + found[2], text
