@@ -24,19 +24,19 @@ def check_compilations(subject: Subject) -> Details:
     plan = subject.plan(case, Variation())
     assert plan and plan.step_shapes
     size, longest, most = case.block_size, plan.step_shapes.max_context, SMALL_STEPS["max_num_seqs"]
-    num_blocks = 2 * -(-longest // (2 * size))
+    num_blocks = max(-(-longest // size), 2)
     rounds: dict[str, tuple[list[int], SamplingParams]] = {}
     for context in sorted({min(bucket.context, longest) for bucket in plan.step_shapes.buckets}):
         for count in range(1, most + 1):
-            lengths = [max(context - 4, 1), *range(2, count + 1)]
-            rounds[f"prompts of {lengths} tokens"] = lengths, greedy(4)
+            lengths = [max(context - 8, 1), *range(2, count + 1)]
+            rounds[f"prompts of {lengths} tokens"] = lengths, greedy(8)
     rounds |= {name: ([5, 9], SamplingParams(max_tokens=3, **given)) for name, given in _SAMPLING.items()}
-    # These fill the cache, and then each needs one more block.
-    rounds["swapping"] = [min(num_blocks // 2 * size, longest - 4) - 2] * 2, greedy(6)
+    # These fill the cache, and then the first needs one more block.
+    rounds["swapping"] = [min((num_blocks - 1) * size, longest) - 4, 5], greedy(8)
 
     origin = plan.origins.get("preemption_mode")  # a platform may rule swapping out
-    mode = origin.value if origin else "swap"
-    with engine(subject, case, **SMALL_STEPS, num_gpu_blocks_override=num_blocks, preemption_mode=mode) as llm:
+    settings = {"num_gpu_blocks_override": num_blocks, "preemption_mode": origin.value if origin else "swap"}
+    with engine(subject, case, **SMALL_STEPS, **settings, enable_prefix_caching=True) as llm:
         runtime = cast(Any, llm.engine.local.runner).runtime
         if not (at_start := runtime.num_compilations()):
             raise Failed("an engine has started, and num_compilations is 0, so it counts nothing")

@@ -14,7 +14,7 @@ _MOST_TIMEOUTS_OF_COMPILING = 10  # a compiler can hang too
 
 
 def reporter(send: Callable[[], None]) -> Callable[[], None]:
-    """For a worker: a function to call on any progress. Importing a module and filling a compile cache count too."""
+    """For a worker: a function to call on any progress. An import, a compile cache's entry and a bucket count too."""
     due = 0.0
 
     def report() -> None:
@@ -24,7 +24,7 @@ def reporter(send: Callable[[], None]) -> Callable[[], None]:
             send()
 
     def audit(event: str, _: Any) -> None:
-        if event in ("import", "os.rename"):  # a cache's entry is written under another name, and then renamed
+        if event in ("import", "os.rename", "fuseplane.bucket"):  # a cache's entry is written, and then renamed
             report()
 
     sys.addaudithook(audit)

@@ -1,5 +1,6 @@
 """Running each step as one compiled function, at the shape of a bucket."""
 
+import sys
 import time
 from collections.abc import Mapping, Sequence
 from copy import copy
@@ -159,6 +160,7 @@ class WholeStepRunner(Runner):
         for count, bucket in enumerate(self._functions, 1):
             begin = time.perf_counter()
             self._run(bucket)
+            sys.audit("fuseplane.bucket")  # by which the kit tells a long start from a hang
             seconds, kind = time.perf_counter() - begin, "decode" if bucket.is_decode else "prefill"
             shape = f"{kind} of {bucket.tokens} tokens, batch {bucket.seqs}, context {bucket.context}"
             logger.info("compiled bucket %d of %d in %.1f s: %s", count, len(self._functions), seconds, shape)

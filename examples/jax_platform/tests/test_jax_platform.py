@@ -29,8 +29,9 @@ def fuseplane_attention_backends():
     return [AttentionBackend("late", Cache, priority=1, block_sizes=(128,))]
 """
 
-test_nothing_is_compiled_after_start_up = conformance(platform="jax", only=["engine/compilations"])
+test_kit_sample = conformance(platform="jax", only=["engine/compilations"], additional_config=FEWEST_BUCKETS)
 test_kit = pytest.mark.slow(conformance(platform="jax", skip=["engine/compilations"], additional_config=FEWEST_BUCKETS))
+test_several_buckets = pytest.mark.slow(conformance(platform="jax", only=["engine/compilations"]))
 
 
 @pytest.fixture(scope="module", autouse=True)
