@@ -26,7 +26,7 @@ INTEGERS = {
 OTHERS = {
     "int4 groups of 40": WeightScheme("int4", 40, has_zeros=True),
     "uint5 subgroups of 8": WeightScheme("uint5", 48, has_offsets=True, subgroup_size=8),
-    "fp8 blocks": WeightScheme("fp8", 128, 128),
+    "fp8 blocks": WeightScheme("fp8", 128, 128, "bfloat16"),
     "fp8 rows": WeightScheme("fp8"),
     "fp8 groups of 16": WeightScheme("fp8", 16),
 }
@@ -132,6 +132,20 @@ def test_each_expert_has_its_own_column_scales(kernels, name):
     for index in range(3):
         x = already_int8(5, 96, torch.float16, native.parts[2 * index])
         assert_rounding_apart(native.expert(index, x), reference.expert(index, x))
+
+
+@pytest.mark.parametrize(
+    "scheme",
+    [
+        WeightScheme("uint6", 48, subgroup_size=16),
+        WeightScheme("uint6", 16, has_offsets=True),
+        WeightScheme("uint5", 16),
+        WeightScheme("uint4", 16, table=(127, *[0] * 15)),
+    ],
+)
+def test_groups_that_no_integer_tile_follows_are_decoded(kernels, scheme):
+    spec = LinearWeight(("",), (16,), 96, torch.float16, scheme=scheme)
+    assert not kernels.pack(spec, random_parts(spec, 0)).in_integers
 
 
 def test_merged_projections_must_share_their_column_scales(kernels):

@@ -218,6 +218,8 @@ def _declines_integers(device: Device, weight: LinearWeight) -> str | None:
     # The tiles that scale each half of a run by itself.
     has_halves = scheme.element in ("uint6", "nvfp4") or (scheme.table and reach(scheme) <= 32)
     is_halved = has_halves and not scheme.has_offsets and (scheme.subgroup_size or scheme.group_size) == RUN // 2
+    if scheme.subgroup_size and (scheme.group_size or 0) % RUN:
+        return f"its groups must be a multiple of {RUN}"
     return _declines_weight(weight, RUN // 2 if is_halved else RUN)
 
 

@@ -188,8 +188,6 @@ def _factor_kinds(scheme: WeightScheme) -> list[tuple[Any, ...]]:
             (scheme.group_size, torch.uint8 if scheme.element == "mxfp4" else torch.float8_e4m3fn),
             (None, torch.float32),
         ]
-    if scheme.element == "fp8":
-        return [(scheme.group_size, torch.float32)]
     if scheme.has_zeros:
         return [(scheme.group_size, own, torch.int8 if scheme.bits == 4 else torch.int16)]
     subgroups = [(scheme.subgroup_size, *[torch.int8] * count)] if scheme.subgroup_size else []
@@ -197,7 +195,7 @@ def _factor_kinds(scheme: WeightScheme) -> list[tuple[Any, ...]]:
 
 
 def _factor_values(scheme: WeightScheme, part: LinearTensors) -> list[tuple[Tensor | None, ...]]:
-    """In the same order. The kernels read no FP8 code as NaN, so a row's float32 factors carry it."""
+    """In the same order. The kernels read no FP8 code as NaN, so a row's scales carry it."""
     assert part.scales is not None
     if scheme.element == "mxfp4":
         return [(part.scales,), (torch.full((len(part.weight), 1), 0.5, dtype=torch.float32),)]

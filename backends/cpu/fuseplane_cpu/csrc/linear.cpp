@@ -194,7 +194,7 @@ class FixedGemm {
 };
 #endif
 
-// Its groups are whole runs, and its scales are float32.
+// See float8_tile.h. Its groups are whole runs.
 template <class F>
 struct Float8Gemm : FloatGemm<F> {
   static constexpr bool kCanStream = std::is_same_v<Operand<F>, float>;  // else a tile sums in another order
@@ -226,6 +226,8 @@ struct Float8Gemm : FloatGemm<F> {
       const auto* values = reinterpret_cast<const Operand<F>*>(x) + k * rows;
       const long length = std::min(size, depth - k);
       alignas(64) float part[kTileRows * 2 * kPanel];
+      PanelFactors factors[4];
+      w.groups.read(panels, count, group, factors);
       if (is_widened) {
         tile<Wide>(rows, values, length, WholePanels<Wide>{{widened(0) + k * kPanel, widened(1) + k * kPanel}}, kRun, ahead, +part, 2L * kPanel);
       } else if constexpr (kCanStream) {
@@ -235,11 +237,12 @@ struct Float8Gemm : FloatGemm<F> {
       }
       for (int p = 0; p < count; p++) {
         ahead.next[p] += length / Wide::kPack * ahead.bytes_per_step;
-        const float* scales = reinterpret_cast<const float*>(w.groups.at(panels[p], group));
-        __builtin_prefetch(scales + 4 * kPanel, 0, 2);
-        for (int place = p * kPanel; place < rows * count * kPanel; place += count * kPanel)
-          UNROLL for (int i = 0; i < kPanel; i += kLanes)
-            store(sums + place + i, multiply_add(load<Vec>(part + place + i), load<Vec>(scales + i), load<Vec>(sums + place + i)));
+        for (int row = p * kPanel; row < rows * count * kPanel; row += count * kPanel) {
+          UNROLL for (int v = 0; v < kPanelVectors; v++) {
+            const int place = row + v * kLanes;
+            store(sums + place, multiply_add(load<Vec>(part + place), factors[p].scales[v], load<Vec>(sums + place)));
+          }
+        }
       }
     }
   }
