@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from multiprocessing.connection import Connection, wait
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, cast
 from unittest.mock import patch
 
 from agent import Agents, Reply, Requests
@@ -47,10 +47,10 @@ def stand_in(connections: list[Connection]) -> None:
         while True:
             for connection, left in tokens_left.items():
                 time.sleep(1 / STEPS_PER_SECOND)
-                while ready := wait(connections, 0):
+                while ready := cast(list[Connection], wait(connections, 0)):
                     for one in ready:
-                        if (command := one.recv())[0] == "add":  # type: ignore[union-attr]
-                            tokens_left[one][command[1]["number"]] = command[1]["max_tokens"]  # type: ignore[index]
+                        if (command := one.recv())[0] == "add":
+                            tokens_left[one][command[1]["number"]] = command[1]["max_tokens"]
                 updates = [Update(one, 0, [300 + n], "length" if n == 1 else None) for one, n in left.items()]
                 tokens_left[connection] = {number: n - 1 for number, n in left.items() if n > 1}
                 connection.send((updates, stats))

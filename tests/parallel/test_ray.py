@@ -38,7 +38,9 @@ def ray():
 @pytest.mark.slow
 @pytest.mark.parametrize("size", ["tensor_parallel_size", "pipeline_parallel_size"])
 def test_generating_across_two_nodes(make_llm, ray, size):
+    on_sigterm = signal.getsignal(signal.SIGTERM)
     llm = make_llm(**{size: 2}, distributed_executor_backend="ray", disabled_kernels=["cpu_shared_*"])
+    assert signal.getsignal(signal.SIGTERM) is on_sigterm
     runner = llm.engine.core.runner
     (group,) = (one for one in ray.util.placement_group_table().values() if one["state"] == "CREATED")
     assert len(set(group["bundles_to_node_id"].values())) == 2

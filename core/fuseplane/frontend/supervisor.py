@@ -113,12 +113,15 @@ class Supervisor:
             if process:
                 process.silence += _TICK_SECONDS
                 if process.silence > timeout + _TICK_SECONDS:
-                    process.child.kill()
                     cause = f"the engine is dead, because its process was silent for {timeout:g} s (worker_timeout)"
                     self._events.put((index, process, EngineDeadError(cause)))
+                    process.child.kill()
         for group in self._groups:
             if not group.processes and time.monotonic() >= group.next_start:
-                self._start(group)
+                try:
+                    self._start(group)
+                except OSError as error:  # such as too little memory for a process, which may pass
+                    self._bury(group, group.indices.start, error)
 
     def _start(self, group: _Group) -> None:
         group.starting = set(group.indices)

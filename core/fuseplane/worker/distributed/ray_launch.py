@@ -2,6 +2,7 @@
 
 import os
 import secrets
+import signal
 import socket
 import sys
 from contextlib import suppress
@@ -68,6 +69,7 @@ class RayLaunch(Launch):
     def start(self, size: int, resource: str) -> None:
         ray = self._ray
         if not ray.is_initialized():
+            on_sigterm = signal.getsignal(signal.SIGTERM)
             try:
                 ray.init(os.environ.get("RAY_ADDRESS", "auto"), logging_level="ERROR")
             except ConnectionError as error:
@@ -75,6 +77,8 @@ class RayLaunch(Launch):
                     f"no Ray cluster answers ({brief(error)}); run `ray start`, or set RAY_ADDRESS"
                 ) from None
             self._is_ours = True
+            if signal.getsignal(signal.SIGTERM) is not on_sigterm:  # Ray's handler exits, and a server must first drain
+                signal.signal(signal.SIGTERM, on_sigterm)
         if (total := ray.cluster_resources().get(resource, 0)) < size:
             raise SettingsError(f"the Ray cluster has {total:g} {resource} for {size} ranks; add nodes, or use fewer")
         self._group = ray.util.placement_group([{resource: 1}] * size, strategy="PACK")
