@@ -51,7 +51,7 @@ class WeightCache:
         """As `load_weights`."""
         linear = {one: kernel_for(one) for one in weights if isinstance(one, LinearWeight)}
         restorers = {one: kernel.restore for one, kernel in linear.items() if kernel.restore}
-        kept = [*restorers, *(one for one in weights if isinstance(one, InputScale))]
+        kept: list[Weight] = [*restorers, *(one for one in weights if isinstance(one, InputScale))]
         if not self._is_on or sum(one.num_bytes for one in kept) < SMALLEST_BYTES:
             return load_weights(weights, source, kernel_for, runtime)
         settings = self._settings.model_dump(include={"quantization", "hf_overrides", "model_impl"})
