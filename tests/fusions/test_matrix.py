@@ -118,7 +118,7 @@ def test_no_cell_on_a_gpu_is_only_planned(command):
     entries = [one for one in json.loads(command("matrix", "--json").out) if one["platform"] in PLATFORMS]
     assert len(entries) >= len(CELLS) + len(COLLECTIVE_CELLS)
     planned = {one["kernel"] for one in entries if one["evidence"] == "planned"}
-    assert not planned, "after a change to these kernels' code, record their evidence again as docs/gpu.md says"
+    assert not planned, "after a change to these kernels' code, record their evidence again as docs/checking.md says"
 
 
 @pytest.mark.parametrize("flag", EXTRA)
@@ -144,13 +144,9 @@ def overview(command):
     return "".join(f"| {' | '.join(row)} |\n" for row in rows)
 
 
-@pytest.mark.parametrize("name", ["docs/fusions.md", "docs/support.md"])
-def test_the_table_in_the_docs_is_current(command, name):
-    page = Path(__file__).parents[2] / name
-    text, table = (
-        page.read_text(),
-        overview(command) if name == "docs/support.md" else f"```text\n{command('matrix').out}```\n",
-    )
+def test_the_table_in_the_docs_is_current(command):
+    page = Path(__file__).parents[2] / "docs" / "support.md"
+    text, table = page.read_text(), overview(command)
     current, count = re.subn(
         r"(?s)(<!-- matrix -->\n).*?(<!-- end -->)", lambda found: found[1] + table + found[2], text
     )

@@ -1,6 +1,8 @@
 """Attention's grids and builds at real models' shapes. `pytest --full -rP` shows each build's resources.
 
 NVIDIA's builds are also launched, into a mock driver.
+
+On SM100 with Triton 3.9.0, absorbed MLA spills about 200 bytes a thread with an FP8 cache, and 40 with 32 keys a tile.
 """
 
 import re

@@ -1,6 +1,8 @@
 """The grids and builds of GEMMs and experts, at real models' shapes. `pytest --full -rP` shows the counts.
 
 NVIDIA's builds are also launched, into a mock driver.
+
+Experts are chosen at random. If a step's tokens all chose the same ones, fewer programs would have work.
 """
 
 import re

@@ -26,7 +26,7 @@ def test_it_names_no_vendor():
 
 def test_the_guide_has_the_example_and_each_public_name():
     text, count = INCLUDE.subn(lambda it: it[1] + excerpt(it[2], it[3].split()) + it[4], GUIDE.read_text())
-    assert count == 2
+    assert count == 1
     assert_current(GUIDE, text)
     assert all(f"`{name}" in text for name in fuseplane_gpu.__all__)
     assert all(f"`triton_defaults.{name}(" in text for name in fuseplane_gpu.triton_defaults.__all__)

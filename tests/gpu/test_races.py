@@ -1,4 +1,7 @@
-"""A sample of the kernels' tests on ttsem, which runs Triton's compiled IR and finds races between programs."""
+"""A sample of the kernels' tests on ttsem, which runs Triton's compiled IR and finds races between programs.
+
+It does not find races between one program's warps, and does not run e4m3fnuz.
+"""
 
 import re
 import subprocess

@@ -1,4 +1,7 @@
-"""The recurrent layers' grids and builds at real models' shapes. `pytest --full -rP` shows each build's resources."""
+"""The recurrent layers' grids and builds at real models' shapes. `pytest --full -rP` shows each build's resources.
+
+These builds are in BF16. With Triton 3.9.0, the FP16 chunk kernel for sm80 spills up to 32 bytes a thread.
+"""
 
 from functools import partial
 

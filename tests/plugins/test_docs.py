@@ -9,8 +9,7 @@ from pathlib import Path
 import pytest
 from plugins.surface import choices, fields_of, hookspecs, settings_models
 
-from fuseplane import backend, ops
-from fuseplane.config.flags import stated_range
+from fuseplane import ops
 
 ROOT = Path(__file__).parents[2]
 # <!-- include PATH [NAME...] -->, then a block of code: the file, or the statements in it that define those names.
@@ -59,9 +58,8 @@ def call(name, function):
 
 def hook_rows():
     for name, hook in hookspecs().items():
-        asked = "until one answers" if hook.fuseplane_spec["firstresult"] else "all"
         returns = hook.__annotations__["return"].removesuffix(" | None")
-        yield call(name, hook), f"`{returns}`", asked, first_paragraph(hook)
+        yield call(name, hook), f"`{returns}`", first_paragraph(hook)
 
 
 def setting_rows(model):
@@ -69,57 +67,37 @@ def setting_rows(model):
         if name == "fit_max_model_len":  # max_model_len sets it
             continue
         default = getattr(field.default, "name", field.default)
-        shown = "required" if field.is_required() else "" if field.default_factory else f"`{default}`"
-        values = ", ".join(f"`{one}`" for one in choices(field.annotation)) or stated_range(field)
-        yield f"`{name}`", shown, values, field.description or ""
+        is_unset = field.default_factory or default in (None, [], {})
+        shown = "required" if field.is_required() else "" if is_unset else f"`{default}`"
+        values = ", ".join(f"`{one}`" for one in choices(field.annotation))
+        yield f"`{name}`", shown, (field.description or "") + (f" ({values})" if values else "")
 
 
-def op_rows():
-    for name in ops.__all__:
-        if isinstance(op := getattr(ops, name), ops.Op):
-            kind = "fused" if op.is_fused else "view" if op.is_view else "plain" if op.is_plain else ""
-            yield call(name, op.reference), kind, " ".join((inspect.getdoc(op.reference) or "").split())
-
-
-def outline(kind):
-    """A class's source, with its comments, and without its private or implemented parts."""
-    source = inspect.getsource(kind)
-    lines = source.splitlines()
-    for node in reversed(ast.parse(source).body[0].body):
-        if isinstance(node, ast.FunctionDef) and node.name != "__init__":
-            if node.name.startswith("_") and node.name != "__call__":
-                del lines[min(one.lineno for one in (node, *node.decorator_list)) - 2 : node.end_lineno]
-            elif ast.get_docstring(node):
-                del lines[node.body[0].end_lineno : node.end_lineno]
-            elif not lines[node.body[0].lineno - 1].endswith("..."):
-                lines[node.body[0].lineno - 1 : node.end_lineno] = ["        ..."]
-    return "\n".join(lines) + "\n"
-
-
-def test_the_types_are_current():
-    kinds = [one for name in backend.__all__ if inspect.isclass(one := getattr(backend, name))]
-    own = [kind for kind in kinds if kind.__module__.startswith("fuseplane.backend.")]
-    sections = [
-        "# The backend interface's types\n\nThe classes of `fuseplane.backend`, made from the code as "
-        "[Reference](reference.md) is.\n",
-        *(f"## {kind.__name__}\n\n```python\n{outline(kind)}```\n" for kind in own),
-    ]
-    assert_current(ROOT / "docs" / "types.md", "\n".join(sections))
+def op_lines(is_wanted):
+    found = {name: op for name in ops.__all__ if isinstance(op := getattr(ops, name), ops.Op) and is_wanted(op)}
+    lines = (f"- {call(name, op.reference)}: {first_paragraph(op.reference)}" for name, op in found.items())
+    return "".join(f"{line.removesuffix(': ')}\n" for line in lines)
 
 
 def test_the_reference_is_current():
     sections = [
         "# Reference\n\nMade from the code: `FUSEPLANE_UPDATE_DOCS=1 pytest tests/plugins/test_docs.py` rewrites it.\n",
-        "## Hooks\n\nAny may be left out, or return `None`. [Writing a backend](backends.md) shows them in use.\n",
-        table(("hook", "returns", "plugins asked", "meaning"), hook_rows()),
-        "## Settings\n\nA setting is a keyword in Python, and a flag with hyphens. Where a level or a platform changes "
-        "a default,\n`fuseplane explain` shows the value and its origin.\n",
+        "## Settings\n\nA setting is a keyword in Python, and a flag with hyphens. `--help` gives each number's range. "
+        "Where a level or a platform\nchanges a default, `fuseplane explain` shows the value and its origin.\n",
     ]
     for title, model in settings_models().items():
-        sections += [f"### {title}\n", table(("setting", "default", "values", "meaning"), setting_rows(model))]
+        sections += [f"### {title}\n", table(("setting", "default", "meaning"), setting_rows(model))]
     sections += [
-        "## Ops\n\nEach op's reference, in `fuseplane.ops`, defines its arithmetic. `custom_ops` governs the plain "
-        "ones.\n",
-        table(("op", "kind", "meaning"), op_rows()),
+        "## Hooks\n\nAny may be left out, or return `None`. Sequences and mappings are gathered from every plugin, and "
+        "otherwise the first answer\nholds. [Writing a backend](backends.md) shows them in use.\n",
+        table(("hook", "returns", "meaning"), hook_rows()),
+        "## Ops\n\nEach op's reference, in [`fuseplane.ops`](../core/fuseplane/ops), defines its arithmetic and gives "
+        "its shapes.\n",
+        "### Plain ops\n",
+        op_lines(lambda op: op.is_plain and not op.is_fused),
+        "### Fused ops\n",
+        op_lines(lambda op: op.is_fused),
+        "### Other ops\n",
+        op_lines(lambda op: not op.is_plain and not op.is_fused),
     ]
     assert_current(ROOT / "docs" / "reference.md", "\n".join(sections))

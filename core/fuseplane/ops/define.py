@@ -1,4 +1,7 @@
-"""What an op is: a PyTorch reference, and a rule for the shapes of its results."""
+"""What an op is: a PyTorch reference, and a rule for the shapes of its results.
+
+Ops are not registered with `torch.library`, because meta tensors import SymPy, which adds a second to every start.
+"""
 
 from __future__ import annotations
 

@@ -2,6 +2,10 @@
 
 Each function has the real one's name and some of its parameters. It raises `ContractError` where the real one would
 refuse a call or misread it, and computes the result in PyTorch.
+
+These have no sound reference in FlashInfer, and follow our reading of its source: sinks, the soft cap, attention's
+quantised output, MLA prefill, `mm_fp4`, SM90's block GEMM, the quantising all-reduce, and the CUTLASS experts' scales,
+biases and clamp. SM100's head and page sizes are those that its downloaded kernels are expected to cover.
 """
 
 from collections.abc import Callable, Iterator

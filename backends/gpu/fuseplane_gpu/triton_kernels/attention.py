@@ -1,4 +1,8 @@
-"""TRITON_ATTN: attention on the paged cache, and the op that quantises its output as it writes it."""
+"""TRITON_ATTN: attention on the paged cache, and the op that quantises its output as it writes it.
+
+A step with too few programs for the GPU splits its contexts into parts of about 256 keys or more. So one decode on a
+rank with one KV head fills a large GPU only at a context of tens of thousands of tokens.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

@@ -3,6 +3,9 @@
 Expanded, each cached latent becomes every head's key and value. Absorbed, the heads' matrices go onto the queries and
 the mixtures instead, and attention runs on the latents. The first costs much for each token of the context, and the
 second for each pair of a query and a key, so each sequence of a step takes the form with less arithmetic.
+
+For DeepSeek-V3, expanding pays from chunks of about 171 tokens. Each chunk expands its whole context again, which adds
+a fifth to attention's arithmetic for chunks of 2,048 tokens.
 """
 
 from collections.abc import Callable, Iterator, Sequence

@@ -2,6 +2,12 @@
 
 Only the device knows the sequences' lengths. So a grid has enough programs to fill the GPU, and they share out the
 sequences or tiles that they find.
+
+flash-linear-attention's kernels do not fit an engine. They return only a sequence's last state, where snapshots and
+draft tokens need others; they take dense states, so a gather and a scatter would triple a decode step's traffic; and
+the host sizes their grids from the lengths, which a CUDA graph cannot hold.
+
+A NaN stays in its sequence, but within a chunk it can reach that sequence's earlier tokens.
 """
 
 from collections.abc import Callable

@@ -1,4 +1,8 @@
-"""TRITON_MLA_SPARSE: an indexer picks each token's positions, and MLA reads those alone, in the absorbed form."""
+"""TRITON_MLA_SPARSE: an indexer picks each token's positions, and MLA reads those alone, in the absorbed form.
+
+Prompts are absorbed too, even below top-k, where the expanded form would take less arithmetic. The indexer scores in
+the model's type, not in FP8, and every rank runs all of its heads.
+"""
 
 from dataclasses import dataclass, replace
 from functools import cache

@@ -75,7 +75,11 @@ def fp8_block_gemm(device: Device, body: str, *checks: Check) -> LinearKernel:
 
 
 def expert_weights(device: Device, body: str, variants: Collection[str], is_preferred: bool) -> LinearKernel:
-    """Unquantised, or with these variants of activations. Its modules are huge, so no default builds them."""
+    """Unquantised, or with these variants of activations. Its modules are huge, so no default builds them.
+
+    They have about 250 source files where attention's have three. None is published built for SM80 to SM89, and an H20
+    builds its own even with the package.
+    """
     is_asked_for = cast(CudaSettings, device.options["cuda"]).flashinfer_experts
 
     def is_ready(weight: LinearWeight) -> str | None:

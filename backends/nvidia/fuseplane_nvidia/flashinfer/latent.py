@@ -1,4 +1,7 @@
-"""FLASHINFER_MLA: absorbed attention on the latent cache. Our own kernels apply the heads' weights, and run prompts."""
+"""FLASHINFER_MLA: absorbed attention on the latent cache. Our own kernels apply the heads' weights, and run prompts.
+
+FlashInfer's CUTLASS MLA is not used, because it needs 128 heads, a fixed softmax scale, and a cache of one layer.
+"""
 
 from typing import Any
 

@@ -1,4 +1,7 @@
-"""Paged attention on FlashInfer's wrappers, which plan each step on the host: SM80 to SM90."""
+"""Paged attention on FlashInfer's wrappers, which plan each step on the host: SM80 to SM90.
+
+FA2 and FA3 load zeros past a context, so another request's NaN does no harm. FA2 reads NaN in an FP8 cache as ±480.
+"""
 
 from collections.abc import Callable
 from dataclasses import replace

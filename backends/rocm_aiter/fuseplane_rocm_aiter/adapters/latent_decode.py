@@ -1,4 +1,7 @@
-"""MLA's decode steps in AITER's assembly. Our kernels run other steps and larger caches, and the heads' matmuls."""
+"""MLA's decode steps in AITER's assembly. Our kernels run other steps and larger caches, and the heads' matmuls.
+
+It gets a list of exactly the context's slots. It has no source, so whether it reads past a list's end is unknown.
+"""
 
 from functools import partial
 

@@ -1,4 +1,7 @@
-"""Rotary embedding with the cache write."""
+"""Rotary embedding with the cache write.
+
+AITER's function for MLA is not used: it wants an absorbed query, and our prompts are expanded.
+"""
 
 import torch
 from torch import Tensor
