@@ -1,4 +1,7 @@
-"""Texts per second in float32, beside sentence-transformers, ONNX Runtime and OpenVINO, from texts to vectors."""
+"""Texts per second in float32, beside sentence-transformers, ONNX Runtime and OpenVINO, from texts to vectors.
+
+It needs the packages sentence-transformers, onnxruntime, onnx and openvino.
+"""
 
 import argparse
 import random

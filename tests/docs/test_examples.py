@@ -14,6 +14,10 @@ from support.serving import Served
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+ENCODERS = {
+    "sentence-transformers/all-MiniLM-L6-v2": ("BertModel", {}),
+    "cross-encoder/ms-marco-MiniLM-L6-v2": ("BertForSequenceClassification", {"num_labels": 1}),
+}
 # These need what no test has, or what the test in brackets sets up. Here their flags are only read.
 ONLY_PARSED = re.compile(
     r"--platform (cuda|rocm)(?!.*--emulate)(?!_)"  # a GPU
@@ -77,12 +81,18 @@ def test_a_command(words, on_tiny, command, tiny_llama, served):
 @pytest.mark.parametrize(
     "text", [pytest.param(text, id=page) for page, text in blocks("python") if re.search(r"LLM\(", text)]
 )
-def test_a_program(text, on_tiny):
+def test_a_program(text, on_tiny, tmp_path):
+    for index, (name, (class_name, sizes)) in enumerate(ENCODERS.items()):
+        if name in text:
+            from support.pooling import save  # it imports transformers
+
+            save(folder := tmp_path / str(index), class_name, **sizes)
+            text = text.replace(name, str(folder))
     names = {}
     exec(on_tiny(text), names)
     assert "LLM" in names or "AsyncLLM" in names
-    if "llm" in names:
-        names["llm"].close()
+    for name in {"llm", "reranker"} & {*names}:
+        names[name].close()
 
 
 @pytest.mark.slow
