@@ -1,6 +1,7 @@
 """Linear layers and embeddings on repacked weights (linear.cpp)."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, cast
 
@@ -234,19 +235,25 @@ def _declines_fixed_point(device: Device, weight: LinearWeight) -> str | None:
 
 
 def linear_kernels(device: Device) -> list[LinearKernel]:
-    integers = partial(Panels.packed, in_integers=True), partial(_declines_integers, device)
-    serves: dict[str, Any] = {
-        "serves_embeddings": True,
-        "serves_experts": True,
-        "serves_uint": True,
-        "skips_absent_experts": True,
-    }
-    kernel = partial(LinearKernel, **serves, is_invariant=True, restore=Panels)
-    fixed = partial(Panels.packed, in_fixed_point=True), partial(_declines_fixed_point, device)
+    def kernel(name: str, declines: Callable[[LinearWeight], str | None], **packing: Any) -> LinearKernel:
+        return LinearKernel(
+            name,
+            partial(Panels.packed, **packing),
+            declines,
+            serves_embeddings=True,
+            serves_experts=True,
+            serves_uint=True,
+            skips_absent_experts=True,
+            is_invariant=True,
+            restore=Panels,
+        )
+
+    integers = kernel(INTEGER_NAME, partial(_declines_integers, device), in_integers=True)
+    fixed = kernel(FIXED_NAME, partial(_declines_fixed_point, device), in_fixed_point=True)
     return [
-        kernel(INTEGER_NAME, *integers, priority=1, consumes=_int8_activations, rounds_inputs=True),
-        kernel(FIXED_NAME, *fixed, priority=1, serves_embeddings=False, restore=None),  # its panels hold addresses
-        kernel(NAME, Panels.packed, _declines_weight),
+        replace(integers, priority=1, consumes=_int8_activations, rounds_inputs=True),
+        replace(fixed, priority=1, serves_embeddings=False, restore=None),  # its panels hold addresses
+        kernel(NAME, _declines_weight),
     ]
 
 
