@@ -41,7 +41,7 @@ def test_prefill_and_decode(make_llm, expected, path, step_tokens):
 
 
 @pytest.mark.parametrize("path", ["default", "references"])
-@pytest.mark.parametrize("block_size", [8, 16, 32, 64])
+@pytest.mark.parametrize("block_size", [8, 16, 32, 64, 256])
 def test_block_sizes(make_llm, expected, path, block_size):
     llm = make_llm(block_size=block_size, max_num_batched_tokens=50, num_gpu_blocks_override=20, **PATHS[path])
     poison_free_blocks(llm)

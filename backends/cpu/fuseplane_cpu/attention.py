@@ -168,7 +168,10 @@ def unless_ours(site: Site) -> str | None:
     return None if site.attention_backend == NAME else f"the cache belongs to {site.attention_backend}"
 
 
-BACKEND = AttentionBackend(NAME, PagedCache, _declines_cache, is_invariant=True, shares_pool=True, serves_sparse=True)
+_BLOCK_SIZES = (8, 16, 32, 64, 128, 256)  # a block may not be longer than the kernels' chunk
+BACKEND = AttentionBackend(
+    NAME, PagedCache, _declines_cache, is_invariant=True, shares_pool=True, serves_sparse=True, block_sizes=_BLOCK_SIZES
+)
 KERNELS = (
     native_kernel(NAME, ops.attention, _attention, unless_ours),
     native_kernel(NAME, ops.write_kv, _write_kv, unless_ours),

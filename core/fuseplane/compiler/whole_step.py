@@ -6,10 +6,10 @@ from typing import Any
 from fuseplane import ops
 from fuseplane.backend import AttentionLayer, Device, LinearWeight
 from fuseplane.compiler.plan import Plan
-from fuseplane.compiler.selection import REFERENCE
+from fuseplane.compiler.selection import REFERENCE, Choice
 from fuseplane.config import EngineSettings
 from fuseplane.errors import SettingsError
-from fuseplane.graph import op_nodes
+from fuseplane.graph import arguments, op_nodes
 from fuseplane.loading.description import ModelDescription
 
 
@@ -48,7 +48,7 @@ def refuse_settings(given: EngineSettings, model: ModelDescription, device: Devi
 
 
 def refuse_plan(plan: Plan, given: EngineSettings) -> None:
-    device, shapes = plan.selector.device, plan.step_shapes
+    selector, device, shapes = plan.selector, plan.selector.device, plan.step_shapes
     if shapes is None:
         return
     if shapes.max_context < (plan.cache.max_context if given.max_model_len else 2):
@@ -63,11 +63,11 @@ def refuse_plan(plan: Plan, given: EngineSettings) -> None:
         raise SettingsError(f"{device.platform} {cause}; choose another platform")
     lacking: dict[str, None] = {}
     for node, op in (pair for part in plan.ranges for pair in op_nodes(part.graph)):
-        choice = plan.selector.runner(node, op)
-        has_owner = "cache" in node.kwargs or any(isinstance(arg, LinearWeight) for arg in node.kwargs.values())
-        has_kernel = plan.selector.kernel(plan.selector.site(node, op), op).chosen.name != REFERENCE
-        if not (has_kernel or op.name in ON_ANY_ARRAYS) or (has_owner and choice.chosen.name == REFERENCE):
-            reasons = "; ".join(f"{name}: {reason}" for name, reason in choice.passed_over.items())
+        choices: list[Choice[Any]] = [selector.linear(arg) for arg in arguments(node) if isinstance(arg, LinearWeight)]
+        choices += [selector.attention[selector.group_of(node)]] if "cache" in node.kwargs else []
+        choices += [] if op.name in ON_ANY_ARRAYS else [selector.kernel(selector.site(node, op), op)]
+        if references := [one for one in choices if one.chosen.name == REFERENCE]:
+            reasons = "; ".join(f"{name}: {reason}" for name, reason in references[0].passed_over.items())
             lacking[f"{op.name} ({reasons})" if reasons else op.name] = None
     if lacking:
         raise SettingsError(

@@ -184,7 +184,7 @@ def usual_case(subject: Subject, case: Case) -> Case:
     """In the first type that the platform takes."""
     cases = [replace(subject.sized(case), dtype=dtype, num_layers=2) for dtype in (case.dtype, "float16", "float32")]
     if (found := next((one for one in cases if subject.plan(one, Variation())), None)) is None:
-        raise Skipped(f"the platform's settings rule out {case}: {subject.refusals[cases[0]]}")
+        raise Skipped(f"the platform's settings rule out {cases[0]}: {subject.refusals[cases[0]]}")
     return found
 
 
@@ -239,8 +239,10 @@ def check_preemption(subject: Subject, mode: str) -> Details:
     case = usual_case(subject, Case("Llama", dtype="float16"))
     settings = all_fusions(subject) | {"num_gpu_blocks_override": 3, "preemption_mode": mode}
     size = case.block_size
+    chunks = size // SMALL_STEPS["max_num_batched_tokens"]  # of the second prompt, which the first must outlast
+    tried = [steps.spans_of((size - 3, size + 3 + chunks), (size - 2, size + 3))]
     try:
-        details = compare_engine(subject, case, settings, [steps.spans_of((size - 3, size + 3), (size - 2, size + 3))])
+        details = compare_engine(subject, case, settings, tried)
     except SettingsError as error:
         raise Skipped(str(error)) from None
     if not details["swaps" if mode == "swap" else "preemptions"]:

@@ -64,7 +64,7 @@ class Subject:
     def _survey(self, device: Device) -> None:
         self.device, collect = device, self.plugins.collect
         self.target = TARGETS[self.settings.emulate or False](device, self.plugins)
-        if device.buckets and self.settings.emulate is not True:
+        if device.buckets and not self.is_emulated:
             from fuseplane.testing.whole_step import ThroughHost
 
             self.target = ThroughHost(self.target.device, self.plugins)

@@ -1,4 +1,4 @@
-"""A device that compiles whole steps: its kernels as the other checks call them, and that it compiles only at start."""
+"""The kernels, weights and cache of a device that compiles whole steps, in the form in which the checks call them."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -89,11 +89,11 @@ class _Call:
         bucket: Bucket | None = None,
         step: Mapping[str, Tensor] | None = None,
     ) -> list[Tensor]:
-        groups = {"": padded | {name: arg for name, arg in others.items() if isinstance(arg, Tensor)}}  # type: ignore[operator]
-        groups["step"] = step or {}
+        groups = {"": {name: arg for name, arg in {**padded, **others}.items() if isinstance(arg, Tensor)}}
+        groups["step"] = dict(step or {})
         records = {name: type(arg) for name, arg in others.items() if isinstance(arg, Sampling | TokenMasks)}
         groups |= {name: dict(_row_fields(others[name], max(map(len, rows.values())))) for name in records}
-        owners = {name: arg.inner for name, arg in others.items() if isinstance(arg, _Linear)}
+        owners: dict[str, Any] = {name: arg.inner for name, arg in others.items() if isinstance(arg, _Linear)}
         cache = others["cache"].inner if bucket else None
         fixed = {name: arg for name, arg in others.items() if name not in (*groups[""], *records, *owners, "cache")}
 

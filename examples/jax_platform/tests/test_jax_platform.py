@@ -30,8 +30,12 @@ def fuseplane_attention_backends():
 """
 
 test_kit_sample = conformance(platform="jax", only=["engine/compilations"], additional_config=FEWEST_BUCKETS)
-test_kit = pytest.mark.slow(conformance(platform="jax", skip=["engine/compilations"], additional_config=FEWEST_BUCKETS))
-test_several_buckets = pytest.mark.slow(conformance(platform="jax", only=["engine/compilations"]))
+# Each bucket takes a second to compile, so only these checks get several. Levels 1 and 3 change nothing here.
+BUCKETED, SEVERAL_BUCKETS = ["engine/compilations", "engine/preemption/swap"], {"jax": {"context_buckets": [128]}}
+test_buckets = pytest.mark.slow(conformance(platform="jax", only=BUCKETED, additional_config=SEVERAL_BUCKETS))
+test_kit = pytest.mark.slow(
+    conformance(platform="jax", skip=[*BUCKETED, "level/[13]"], additional_config=FEWEST_BUCKETS)
+)
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -109,7 +113,7 @@ def test_smollm2_answers_as_on_the_cpu_backend(monkeypatch):
     ("settings", "cause"),
     [
         ({"block_size": 16}, "choose 128, 256, 512 or 1024"),
-        ({"quantization": "int8"}, "no kernel for linear .jax_linear: it takes no quantised weights"),
+        ({"quantization": "int8"}, "linear .jax_linear: it takes no quantised weights"),
         ({"kv_cache_dtype": "fp8"}, "neither an FP8 cache"),
     ],
 )
