@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fuseplane.backend.limits import BUCKET_SCORED_TOKENS
 from fuseplane.compiler.lower import LoweringReport
 from fuseplane.compiler.plan import Plan
 from fuseplane.config import EngineSettings
@@ -239,7 +240,7 @@ def check_preemption(subject: Subject, mode: str) -> Details:
     case = usual_case(subject, Case("Llama", dtype="float16"))
     settings = all_fusions(subject) | {"num_gpu_blocks_override": 3, "preemption_mode": mode}
     size = case.block_size
-    chunks = size // SMALL_STEPS["max_num_batched_tokens"]  # of the second prompt, which the first must outlast
+    chunks = size // BUCKET_SCORED_TOKENS  # of the second prompt, at most. The first request must outlast them
     tried = [steps.spans_of((size - 3, size + 3 + chunks), (size - 2, size + 3))]
     try:
         details = compare_engine(subject, case, settings, tried)

@@ -58,8 +58,8 @@ def step_of(inputs: Mapping[str, Any], bucket: Bucket) -> Step:
         return {name: inputs[name] for name in kind.__dataclass_fields__ if name in inputs}
 
     parts: dict[str, Any] = {"sampling": Sampling(**own(Sampling)), "masks": TokenMasks(**own(TokenMasks))}
-    counts = {"num_tokens": bucket.tokens, "num_seqs": bucket.seqs, "num_logit_rows": bucket.logit_rows}
-    return Step(**own(Step), **parts | counts, all_decode=bucket.is_decode)
+    parts |= {"num_tokens": bucket.tokens, "num_seqs": bucket.seqs, "num_logit_rows": bucket.logit_rows}
+    return Step(**own(Step), **parts, all_decode=bucket.is_decode)
 
 
 def holding(owner: Any, arrays: Any) -> Any:
@@ -93,6 +93,7 @@ class WholeStepRunner(Runner):
     """Every bucket is compiled before the first step. Only the sampled tokens return to the host unless asked for."""
 
     runtime: WholeStepRuntime
+    cache: Any  # a `KVCache` with `arrays`
 
     def __init__(self, plan: Plan, memory: MemoryPlan, programs: Mapping[int, Program], staging: Staging) -> None:
         """`programs` has one for each token range, by its longest step."""
