@@ -49,10 +49,11 @@ def costs_of(plan: Any) -> Costs | None:
         operations = costs.output_operations if output_specs(node)[0].rows == LOGIT_ROWS else costs.token_operations
         for weight in arguments(node):
             if isinstance(weight, LinearWeight) and op is not embedding:
-                kind = INTEGER_KERNELS.get(plan.linear_kernel(weight).name, "float")
+                kind = INTEGER_KERNELS.get(kernel := plan.linear_kernel(weight).name, "float")
+                num_bytes = weight.num_bytes * (12 / 16 if kernel == "cpu_linear_12_bits" else 1)
                 count = top_k if weight.num_experts else 1
                 operations[kind] = operations.get(kind, 0) + 2 * count * weight.in_features * weight.out_features
-                costs.weight_bytes += count * weight.num_bytes / max(weight.num_experts, 1)
+                costs.weight_bytes += count * num_bytes / max(weight.num_experts, 1)
     for layer in cache.layers:
         key_bytes = layer.cached_width * (1 if cache.fp8 else cache.dtype.itemsize)
         key_operations = 2 * layer.num_heads * (layer.expanded_size or layer.head_size + layer.value_size)

@@ -85,7 +85,8 @@ def test_every_family_is_calibrated_and_saved(quantize, make_llm, tmp_path, text
                 torch.cat([dequantize_weight(part, spec.scheme) for part in source.linear(spec)])
                 for source, spec in ((saved, weight), (original, weight), (original, replace(weight, scheme=None)))
             )
-            assert (values - dense).norm() < 0.2 * dense.norm()  # 4 bits cost 0.07, and feedback may double that
+            # Error feedback moves weights further than plain rounding does, to make their errors cancel.
+            assert (values - dense).norm() <= 2 * (nearest - dense).norm()
             is_calibrated = weight.role in ("linear", "expert") and weight in plan.weights  # MLA's expansion is not
             assert values.equal(nearest) != is_calibrated, weight.names
 

@@ -74,10 +74,10 @@ def emulating(isa, builds):
 class Kernels:
     """The backend's kernels for one instruction set, found through its hooks."""
 
-    def __init__(self, isa, num_threads=None):
+    def __init__(self, isa, num_threads=None, **options):
         self._plugins = _shared_plugins()
         self.device = self._plugins.choose_device(
-            "cpu", {"cpu": {"isa": isa, "num_threads": num_threads, "fixed_point": True}}
+            "cpu", {"cpu": {"isa": isa, "num_threads": num_threads, "fixed_point": True, **options}}
         )
         assert self.device.architecture == isa
         self.runtime = self._plugins.first("fuseplane_runtime", self.device)

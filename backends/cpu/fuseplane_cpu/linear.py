@@ -23,11 +23,12 @@ from fuseplane.backend import (
 )
 from fuseplane_cpu.instruction import NO_NORM, Instruction, matrix, norm
 from fuseplane_cpu.native import native_kernel, row_count, unless_one_format
-from fuseplane_cpu.probe import wants_fixed_point
+from fuseplane_cpu.probe import settings_of
 from fuseplane_cpu.runtime import CpuRuntime
 from fuseplane_cpu.weights import PANEL, RUN, pack, reach
 
-NAME, INTEGER_NAME, FIXED_NAME = "cpu_linear", "cpu_linear_int", "cpu_linear_fixed"
+NAMES = "cpu_linear", "cpu_linear_int", "cpu_linear_fixed", "cpu_linear_12_bits"
+NAME, INTEGER_NAME, FIXED_NAME, TWELVE_BIT_NAME = NAMES
 FIXED_POINT_ISAS = ("avx2", "avx_vnni", "avx512", "avx512_vnni")  # as HAS_FIXED_POINT in vector.h
 # What can follow a matmul in its kernel. `Activation` in linear.cpp has none, then these, then the clamped gate.
 ACTIVATIONS = {op.name: op for op in (ops.relu_squared, ops.silu_and_mul, ops.gelu_and_mul)}
@@ -49,10 +50,10 @@ class Panels(PackedLinear):
         parts: Iterable[LinearTensors],
         runtime: Runtime,
         in_integers: bool = False,
-        in_fixed_point: bool = False,
+        **layout: bool,
     ) -> "Panels":
         panels = cls(spec, (in_integers, None), runtime)
-        panels.fields = pack(spec, panels._noting_order(parts), panels.runtime, in_fixed_point)
+        panels.fields = pack(spec, panels._noting_order(parts), panels.runtime, **layout)
         return panels
 
     def saved(self) -> Saved:
@@ -170,11 +171,7 @@ def _embedding(num_rows: Tensor, out: Tensor, ids: Tensor, weight: Panels, first
 
 
 def unless_ours(site: Site) -> str | None:
-    return (
-        None
-        if site.linear_kernel in (NAME, INTEGER_NAME, FIXED_NAME)
-        else f"the weight is packed for {site.linear_kernel or 'another'}"
-    )
+    return None if site.linear_kernel in NAMES else f"the weight is packed for {site.linear_kernel or 'another'}"
 
 
 def unless_gate_fits(weight: LinearWeight, activation: Activation) -> str | None:
@@ -227,11 +224,20 @@ def _declines_integers(device: Device, weight: LinearWeight) -> str | None:
 def _declines_fixed_point(device: Device, weight: LinearWeight) -> str | None:
     if device.architecture not in FIXED_POINT_ISAS:
         return f"the {device.architecture} kernels have no fixed-point matmul"
-    if not wants_fixed_point(device):
+    if not settings_of(device).fixed_point:
         return "additional_config.cpu.fixed_point is off"
     if weight.scheme or weight.dtype != torch.bfloat16:
         return "the weights are not bfloat16"
     return None if weight.role in ("linear", "expert") else "its results are kept in float32"
+
+
+def _declines_twelve_bits(device: Device, weight: LinearWeight) -> str | None:
+    if not settings_of(device).twelve_bits:
+        return "additional_config.cpu.twelve_bits is off"
+    if weight.scheme or weight.dtype != torch.bfloat16:
+        return "the weights are not bfloat16"
+    fits = weight.in_features % RUN == 0 and weight.in_features < 1 << 19  # an exception's place has 24 bits
+    return None if fits else f"its inputs must be a multiple of {RUN}, and fewer than 2^19"
 
 
 def linear_kernels(device: Device) -> list[LinearKernel]:
@@ -253,6 +259,7 @@ def linear_kernels(device: Device) -> list[LinearKernel]:
     return [
         replace(integers, priority=1, consumes=_int8_activations, rounds_inputs=True),
         replace(fixed, priority=1, serves_embeddings=False, restore=None),  # its panels hold addresses
+        replace(kernel(TWELVE_BIT_NAME, partial(_declines_twelve_bits, device), in_twelve_bits=True), priority=1),
         kernel(NAME, _declines_weight),
     ]
 

@@ -30,6 +30,9 @@ class CpuSettings(Settings):
     fixed_point: bool = Field(
         False, description="multiply bfloat16 in fixed point where that is faster; its error bound has a gap"
     )
+    twelve_bits: bool = Field(
+        False, description="hold bfloat16 weights in 12 bits, with the same results; faster for one request only"
+    )
 
 
 def probe(options: Mapping[str, Settings]) -> Device:
@@ -39,8 +42,8 @@ def probe(options: Mapping[str, Settings]) -> Device:
     return Device(NAME, name, architecture, "cpu", limits.memory_bytes(), warnings=warnings, shares_host_memory=True)
 
 
-def wants_fixed_point(device: Device) -> bool:
-    return cast(CpuSettings, device.options[NAME]).fixed_point
+def settings_of(device: Device) -> CpuSettings:
+    return cast(CpuSettings, device.options[NAME])
 
 
 def has_kernels(device: Device) -> bool:

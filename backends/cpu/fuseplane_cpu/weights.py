@@ -14,7 +14,7 @@ from fuseplane_cpu.runtime import CpuRuntime
 
 PANEL, RUN = 16, 32  # kPanel and kRun in tile.h
 _STEP_BYTES = 4 * PANEL  # as in codes.h
-_ELEMENTS = ("dense", "fixed", "fp8", "int8", "int4", "table", "uint5", "uint6")  # `Element` in codes.h
+_ELEMENTS = ("dense", "fixed", "fp8", "int8", "int4", "table", "uint5", "uint6", "twelve")  # `Element` in codes.h
 # `FactorFormat` in weight.h, where uint8 is an exponent.
 _FACTOR_FORMATS = (*FORMATS, torch.int16, torch.int8, torch.uint8, torch.float8_e4m3fn)
 _NO_FACTORS, _NO_LEVELS = (None, 0, 0, 0, -1), (0, 0, 0)  # the latter are the table and the reach of `Weight`
@@ -22,6 +22,8 @@ _DOUBLED_E2M1 = tuple(sign * size for sign in (1, -1) for size in (0, 1, 2, 3, 4
 _FIXED_PANEL_BYTES, _CORRECTION_BYTES = 24, 3  # `FixedPanel` and `Correction` in weight.h
 _WEIGHTS_PER_CORRECTION = 8  # as in fixed_weight.cpp
 _ROWS_PER_SUM = 4 * PANEL
+_SAMPLED_WEIGHTS = 1 << 16  # from which a 12-bit weight's table is chosen
+_WEIGHTS_PER_EXCEPTION = 64  # with more exceptions, 12 bits are slower than 16
 
 
 def round_up(value: int, multiple: int) -> int:
@@ -29,7 +31,11 @@ def round_up(value: int, multiple: int) -> int:
 
 
 def pack(
-    spec: LinearWeight, parts: Iterable[LinearTensors], runtime: CpuRuntime, in_fixed_point: bool = False
+    spec: LinearWeight,
+    parts: Iterable[LinearTensors],
+    runtime: CpuRuntime,
+    in_fixed_point: bool = False,
+    in_twelve_bits: bool = False,
 ) -> tuple[Any, ...]:
     """The fields of `Weight`."""
     count, columns = max(spec.num_experts, 1), round_up(spec.out_features, 2 * PANEL)
@@ -37,7 +43,9 @@ def pack(
     packer = (
         _Quantized(spec, spec.scheme, count * columns, runtime)
         if spec.scheme
-        else (_FixedPoint if in_fixed_point else _Dense)(spec, count * columns, runtime)
+        else (_FixedPoint if in_fixed_point else _TwelveBits if in_twelve_bits else _Dense)(
+            spec, count * columns, runtime
+        )
     )
     remaining = iter(parts)
     for expert in range(count):
@@ -52,11 +60,46 @@ class _Dense:
     def __init__(self, spec: LinearWeight, columns: int, runtime: CpuRuntime) -> None:
         self._runtime = runtime
         data = runtime.arena.take(columns * round_up(spec.in_features, 2) * spec.dtype.itemsize)
-        sizes = (spec.in_features, spec.out_features, FORMATS[spec.dtype], _ELEMENTS.index("dense"))
-        self.fields = (data, *sizes, *_NO_FACTORS * 2, False, None, *_NO_LEVELS)
+        self.fields = _dense_fields(data, spec.in_features, spec.out_features, FORMATS[spec.dtype])
 
     def add(self, parts: Sequence[LinearTensors], first_column: int) -> None:
         self._runtime.run(*_packing([part.weight.contiguous() for part in parts], first_column, self.fields))
+
+
+class _TwelveBits:
+    """bfloat16 without loss (twelve_bits.h), or else dense if its exponents vary too much."""
+
+    def __init__(self, spec: LinearWeight, columns: int, runtime: CpuRuntime) -> None:
+        self._runtime, self._sizes = runtime, (spec.in_features, spec.out_features, FORMATS[spec.dtype])
+        self._dense = torch.zeros(columns // PANEL, PANEL * spec.in_features, dtype=torch.int16)
+
+    def add(self, parts: Sequence[LinearTensors], first_column: int) -> None:
+        weights = [part.weight.contiguous() for part in parts]
+        self._runtime.run(*_packing(weights, first_column, _dense_fields(self._dense, *self._sizes)))
+
+    @property
+    def fields(self) -> tuple[Any, ...]:
+        dense, take = self._dense, self._runtime.arena.take
+        sample = dense.flatten()[:: dense.numel() // _SAMPLED_WEIGHTS | 1].int() >> 8 & 255
+        table = struct.unpack(
+            "2q", bytes(sample.bincount(minlength=256).argsort(descending=True, stable=True)[:16].tolist())
+        )
+
+        def run(data: Tensor | None, firsts: Tensor, exceptions: Tensor | None) -> tuple[Any, ...]:
+            factors = (firsts, *_NO_FACTORS[1:], exceptions, *_NO_FACTORS[1:])
+            fields = (data, *self._sizes, _ELEMENTS.index("twelve"), *factors, False, None, *table, 0)
+            self._runtime.run(Instruction("pack_twelve_bits", dense, len(dense), (*fields, None)))
+            return fields
+
+        run(None, counts := torch.zeros(len(dense), dtype=torch.int32), None)
+        if (total := int(counts.sum())) * _WEIGHTS_PER_EXCEPTION > dense.numel():
+            return _dense_fields(take(dense.nbytes).copy_(dense.view(torch.uint8).flatten()), *self._sizes)
+        firsts = take(counts.nbytes).view(torch.int32).copy_((counts + 1).cumsum(0) - counts - 1)
+        return run(take(dense.nbytes * 12 // 16), firsts, take(4 * (total + len(dense))))
+
+
+def _dense_fields(data: Tensor, *sizes: int) -> tuple[Any, ...]:
+    return data, *sizes, _ELEMENTS.index("dense"), *_NO_FACTORS * 2, False, None, *_NO_LEVELS
 
 
 class _FixedPoint:

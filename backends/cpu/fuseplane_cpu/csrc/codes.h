@@ -7,13 +7,13 @@
 #include "tile.h"
 
 // As in weights.py. A table's codes have 4 bits.
-enum Element { kDense, kFixed, kFloat8, kInt8, kUint4, kTable, kUint5, kUint6 };
+enum Element { kDense, kFixed, kFloat8, kInt8, kUint4, kTable, kUint5, kUint6, kTwelveBits };
 
 constexpr int kStepBytes = 4 * kPanel, kQuads = kRun / 4, kPanelVectors = kPanel / kLanes;
 constexpr uint32_t kEachByte = 0x01010101;
 
 constexpr int code_bits(int64_t element) {
-  return element == kFixed ? 16 : element <= kInt8 ? 8 : element <= kTable ? 4 : element == kUint5 ? 5 : 6;
+  return element == kFixed ? 16 : element <= kInt8 ? 8 : element <= kTable ? 4 : element == kUint5 ? 5 : element == kUint6 ? 6 : 12;
 }
 
 constexpr int middle_code(int64_t element) { return element == kTable || element == kInt8 ? 0 : 1 << (code_bits(element) - 1); }

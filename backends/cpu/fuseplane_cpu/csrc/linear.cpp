@@ -11,6 +11,7 @@
 #include "float8_tile.h"
 #include "integer_tile.h"
 #include "team.h"
+#include "twelve_bits.h"
 
 namespace {
 
@@ -191,6 +192,28 @@ class FixedGemm {
   char* float_tiles_ = nullptr;  // each at twice its fixed-point tile's offset
   RowSet held_[kMaxBlockRows];  // the rows in each of those, by the tile's first row
   long open_panel_ = -1;
+};
+#endif
+
+#if defined(HAS_TWELVE_BITS)
+struct TwelveBitGemm : FloatGemm<BFloat16> {
+  bool is_unpacked = false;
+
+  long step_bytes() const { return kStepBytes * 12 / 16; }
+  void open(const long (&panels)[2], long num_rows) {
+    if ((is_unpacked = num_rows > 2)) FloatGemm::open(panels, num_rows);
+  }
+  void multiply(int rows, const char* x, const long (&panels)[2], const Lookahead& ahead, float* sums) const {
+    if (is_unpacked) FloatGemm::multiply(rows, x, panels, ahead, sums);
+    else rows == 1 ? stream<1>(x, panels, ahead, sums) : stream<2>(x, panels, ahead, sums);
+  }
+  void multiply_four(const char* x, const long (&panels)[4], const Lookahead& ahead, float* sums) const { stream<1>(x, panels, ahead, sums); }
+
+ private:
+  template <int kFewRows, int kCount>
+  void stream(const char* x, const long (&panels)[kCount], const Lookahead& ahead, float* sums) const {
+    twelve_bit_tile_of<kFewRows>(reinterpret_cast<const Operand<BFloat16>*>(x), a.weight, panels, ahead, sums);
+  }
 };
 #endif
 
@@ -452,6 +475,9 @@ void run_linear(const LinearArguments& a, Gemm gemm, Worker& worker) {
 EXPORT void linear(const LinearArguments& a, Worker& worker) {
 #if defined(HAS_FIXED_POINT)
   if (a.weight.element == kFixed) return run_linear<BFloat16>(a, FixedGemm(a), worker);
+#endif
+#if defined(HAS_TWELVE_BITS)
+  if (a.weight.element == kTwelveBits) return run_linear<BFloat16>(a, TwelveBitGemm{{a}}, worker);
 #endif
 #if defined(ISA_AMX)
   const TileRegisters registers;

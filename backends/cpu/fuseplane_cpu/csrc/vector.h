@@ -33,6 +33,8 @@
 #endif
 #if defined(ISA_AMX) || defined(ISA_NEON_BF16)
 #define HAS_BYTE_MATRICES
+#elif !defined(ISA_PORTABLE)
+#define HAS_TWELVE_BITS  // the other sets unpack whole panels, however few the rows
 #endif
 #if defined(ISA_AVX512_BF16) || defined(ISA_NEON_BF16)
 #define HAS_BFLOAT16_PRODUCTS

@@ -121,6 +121,7 @@ void expand_factors(const Weight& w, const Stretch& stretch, float* scales, floa
 
 // Writes a quantised panel in the weight's format.
 void decode_panel(const Weight& w, long index, void* to);
+void unpack_twelve_bits(const Weight& w, long index, uint16_t* to);
 
 // What a fixed-point panel's codes stand for. A code has at most 8 significant bits, so each is a bfloat16.
 inline void decode_fixed(const Weight& w, long index, const char* codes, uint16_t* to) {
@@ -151,8 +152,10 @@ inline const uint16_t* exact_panel(const Weight& w, long index, uint16_t* spare)
 // The panel in F: where it lies if it is dense, and otherwise decoded into `spare`.
 template <class F>
 INLINE const Stored<F>* dense_panel(const Weight& w, long index, Stored<F>* spare) {
-  if constexpr (std::is_same_v<F, BFloat16>)
+  if constexpr (std::is_same_v<F, BFloat16>) {
     if (w.element == kFixed) return exact_panel(w, index, spare);
+    if (w.element == kTwelveBits) return unpack_twelve_bits(w, index, spare), spare;
+  }
   if (w.element == kDense) return reinterpret_cast<Stored<F>*>(w.panel<F>(index));
   decode_panel(w, index, spare);
   return spare;
