@@ -35,7 +35,6 @@ INLINE Bits unpack_step(const char* from, Bits table, int step) {
 INLINE void unpack_depths(const char* panel, Bits table, const uint32_t*& exception, long start, long end, uint16_t* to) {
   const char* from = panel + start / kPackedDepths * kPackedBytes;
   for (uint16_t* block = to; block < to + (end - start) * kPanel; block += kPackedValues, from += kPackedBytes) {
-    fetch(from + 2048, kPackedBytes);
     UNROLL for (int v = 0; v < kPanelVectors; v++) {
       Bits steps[4];
       UNROLL for (int step = 0; step < 4; step++) steps[step] = unpack_step(from + v * sizeof(Bits), table, step);
