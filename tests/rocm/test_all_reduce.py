@@ -11,7 +11,7 @@ from rocm.rig import Gpu
 
 from fuseplane import ops
 from fuseplane.backend import Placement
-from fuseplane.worker.distributed.group import LOOPBACK, TorchGroup
+from fuseplane.worker.distributed.group import LOOPBACK, join_groups
 from fuseplane_emulator.aiter.all_reduce import CustomAllreduce
 from fuseplane_emulator.interpreter import interpreting
 from support.evidence import BOUND
@@ -61,7 +61,7 @@ def check_rank(group, architecture):
 
 
 def run_rank(rank, address, listener):
-    group = TorchGroup(Placement(rank, 2, rank, 2), "gloo", address, listener)
+    group = join_groups(Placement(rank, 2, rank, 2), "gloo", address, listener)
     for architecture in ARCHITECTURES:
         check_rank(group, architecture)
 
