@@ -98,7 +98,9 @@ def test_quantised_tensors_are_rearranged_as_plain_ones_are(make_llm, converted,
         pytest.param(EXACT, id="reference"),
         pytest.param(EXACT | {"tensor_parallel_size": 2}, id="two ranks", marks=pytest.mark.slow),
         pytest.param(
-            {"platform": "cuda_sm90", "emulate": "kernels", "max_num_seqs": 2}, id="triton", marks=pytest.mark.slow
+            {"platform": "cuda_sm90", "emulate": "kernels", "max_num_seqs": 2},
+            id="triton",
+            marks=[pytest.mark.slow, pytest.mark.job("cuda_sm90")],
         ),
     ],
 )

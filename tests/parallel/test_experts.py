@@ -52,6 +52,7 @@ def test_every_scheme(make_llm, tmp_path, scheme):
 
 
 @pytest.mark.slow
+@pytest.mark.job("cuda_sm90")
 @pytest.mark.parametrize("scheme", ["16", "fp8_static", "fp8_group", "nvfp4", "int4", "act_order"])
 def test_tritons_kernels_skip_the_experts_on_either_side(tmp_path, monkeypatch, scheme):
     monkeypatch.setattr(Placement, "of", lambda _: Placement(expert=Axis(1, 3)))

@@ -94,21 +94,25 @@ def test_on_the_cpu(make_llm, install_backend, one_rank, layout, fusion, specula
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("layout", "platform", "fusion"),
+    ("layout", "platform", "fusion", "speculates"),
     [
-        (layout, platform, fusion)
-        for layout in LAYOUTS
-        for platform, count in (("cuda_sm90", 2), ("rocm", 1))  # ROCm has no sequence parallelism
-        for fusion in fusions_of(layout)[1 : 1 + count] or ["unfused"]
+        # Speculation is on and off in turn, since each case takes long.
+        pytest.param(layout, platform, fusion, (row + column + count) % 2 == 0, marks=pytest.mark.job(job))
+        for row, layout in enumerate(LAYOUTS)
+        for platform, job, count in (("cuda_sm90", "cuda_sm90", 2), ("rocm", "rocm_aiter", 1))  # ROCm has no enable_sp
+        for column, fusion in enumerate(fusions_of(layout)[1 : 1 + count] or ["unfused"])
     ],
 )
-def test_on_emulated_gpus(make_llm, tmp_path, layout, platform, fusion):
+def test_on_emulated_gpus(make_llm, tmp_path, layout, platform, fusion, speculates):
     """The fused all-reduces take only 16 bits. Every token takes every expert, so no rounding changes a choice."""
     sizes = {"hidden_size": 512, "intermediate_size": 64, "num_local_experts": 5, "num_experts_per_tok": 5}
     model = write_config(tmp_path, architectures=["MixtralForCausalLM"], dtype="float16", **sizes)
     common = COMMON | {"max_num_batched_tokens": 2}
     settings = on_kernels(platform, **common | LAYOUTS[layout] | fusing(fusion)) | {"max_num_seqs": 2}
+    if speculates:
+        settings["speculative_config"] = {"method": "ngram", "num_speculative_tokens": 1, "prompt_lookup_min": 1}
     llms = make_llm(model, **ON_RANDOM_WEIGHTS | common), make_llm(model, **settings)
-    expected, actual = (logprobs_of(llm, (3,), 2, {20: 100}) for llm in llms)
+    expected, actual = (logprobs_of(llm, (3,), 4 if speculates else 2, {20: 100}) for llm in llms)
+    assert bool(llms[1].get_stats().accepted_tokens) == speculates
     assert (actual - expected).abs().max() < TOLERANCES[torch.float16] * expected.std()
     assert_every_stage_fuses(model, settings, fusion)

@@ -72,6 +72,7 @@ def test_a_model_without_experts_ties_nothing_together(make_llm):
     assert supervisor.live[1] is second
 
 
+@pytest.mark.job("cuda_sm90")
 def test_steps_of_different_token_ranges_and_graphs(make_llm, tmp_path):
     """One replica's step is too long for any CUDA graph and then has one, while the other's is short or a decode."""
     sizes = {"hidden_size": 512, "intermediate_size": 16, "num_local_experts": 4, "num_experts_per_tok": 4}
