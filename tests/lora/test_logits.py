@@ -28,7 +28,7 @@ from support.logits import (
 from support.models import TINY_VOCABULARY, edit_json, lively_model, llama_config, save_model
 from support.requests import generated_ids, greedy, tokens
 
-slow = pytest.mark.slow
+slow, on_sm90 = pytest.mark.slow, pytest.mark.job("cuda_sm90")
 IDS = random_ids(12)
 FIXTURES = Path(__file__).parents[1] / "formats" / "fixtures"
 ON_KERNELS = {
@@ -56,7 +56,7 @@ def rows_in_one_call(llm, requests, length=12, vocab_size=200):
         {"disabled_kernels": ["cpu_lora"]},
         pytest.param({"tensor_parallel_size": 3}, marks=slow),
         pytest.param({"pipeline_parallel_size": 2, "async_scheduling": False}, marks=slow),
-        pytest.param({"max_loras": 2, "async_scheduling": False, **ON_KERNELS}, marks=slow),
+        pytest.param({"max_loras": 2, "async_scheduling": False, **ON_KERNELS}, marks=[slow, on_sm90]),
     ],
     ids=["together", "in turn", "reference", "three ranks", "two stages", "in CUDA graphs"],
 )
@@ -71,6 +71,7 @@ def test_adapters_and_the_base_in_one_batch(make_llm, tiny_reference, adapters, 
 
 
 @slow
+@on_sm90
 def test_a_slot_changes_hands_while_a_gpu_runs_ahead(make_llm, adapters):
     requests, outputs = [adapters[0].request, None, adapters[1].request], []
     for settings in ({}, ON_KERNELS):
