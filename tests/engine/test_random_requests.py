@@ -98,12 +98,15 @@ class HashRunner:
 
 def make_engine(windows, num_blocks, num_swap_blocks=0, mode="plain", num_state_slots=0, **settings):
     plan = SimpleNamespace(
-        settings=EngineSettings(model="none", block_size=SIZE, **settings), ranges=[], cache=SimpleNamespace(dtype="")
+        settings=EngineSettings(model="none", block_size=SIZE, **settings),
+        ranges=[],
+        cache=SimpleNamespace(dtype=""),
+        step_shapes=None,
     )
     memory = SimpleNamespace(
         num_blocks=num_blocks, num_swap_blocks=num_swap_blocks, windows=windows, num_state_slots=num_state_slots
     )
-    model = SimpleNamespace(max_context=70, config=SimpleNamespace(vocab_size=10))
+    model = SimpleNamespace(max_context=70, pooling=None, config=SimpleNamespace(vocab_size=10, is_encoder=False))
     speculation = SpeculativeConfig(method="ngram", disable_by_batch_size=99)
     proposer = NgramProposer(speculation, None) if mode == "drafts" else None
     return Engine(model, plan, memory, HashRunner(windows, mode == "ahead"), None, proposer)

@@ -107,7 +107,6 @@ class Host:
 
 @pytest.fixture(scope="module")
 def hosts():
-    pytest.importorskip("ray")
     if sys.platform != "linux" or os.geteuid() or not shutil.which("ip"):
         pytest.skip("network namespaces need Linux, root and iproute2")
     with ExitStack() as stack:

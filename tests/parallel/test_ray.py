@@ -22,6 +22,7 @@ def ray():
         import ray
         from ray.cluster_utils import Cluster
 
+        patch.setattr("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False)  # had Ray been imported before
         # The API server asks the clouds' metadata addresses where it is, even with reports off. Nothing here needs it.
         patch.setattr("ray._private.node.Node.start_api_server", lambda *_, **__: None)
         node = {"num_cpus": 1, "node_ip_address": "127.0.0.1", "object_store_memory": 80 << 20}
