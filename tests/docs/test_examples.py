@@ -23,6 +23,7 @@ ONLY_PARSED = re.compile(
     r"--platform (cuda|rocm)(?!.*--emulate)(?!_)"  # a GPU
     r"|--platform acme|new-backend"  # [plugins/test_new_backend.py]
     r"|-backend ray"  # [parallel/test_ray.py]
+    r"|--platform jax"  # [examples/test_examples.py]
 )
 
 

@@ -99,7 +99,7 @@ def test_a_setting_that_runs(make_llm, tmp_path, model_type, changes):
     ("model_type", "changes", "cause"),
     [
         pytest.param("llama4_text", FULL, "attn_temperature_tuning", marks=pytest.mark.slow),
-        pytest.param("bert", {"is_decoder": False}, "not causal", marks=pytest.mark.slow),
+        pytest.param("electra", {"is_decoder": False}, "not causal", marks=pytest.mark.slow),
         ("gemma3_text", {"use_bidirectional_attention": True}, "not causal"),
         ("llama", {"is_causal": False}, "is_causal"),
         pytest.param(

@@ -196,7 +196,7 @@ def test_vendors_decline_experts_without_a_gate(tmp_path, platform):
 
 
 def test_more_ranks_than_mamba_has_groups_are_refused(tmp_path):
-    with pytest.raises(SettingsError, match=r"2 groups of Mamba heads are too few\); choose from 1, 2$"):
+    with pytest.raises(SettingsError, match=r"2 groups of Mamba heads are too few\); .*, or choose from 1, 2$"):
         report_of(described(tmp_path, "nemotron_h"), "cpu", tensor_parallel_size=4)
 
 

@@ -141,7 +141,7 @@ def test_tensor_parallelism_is_refused(make_llm, phi):
         ("MambaConfig", "MambaForCausalLM"),
         ("BloomConfig", "BloomForCausalLM"),
         ("T5Config", "T5Model"),
-        ("BertConfig", "BertModel"),
+        ("ElectraConfig", "ElectraModel"),
     ],
 )
 def test_a_model_without_plain_causal_attention_is_refused_by_name(make_llm, tmp_path, config, architecture):
