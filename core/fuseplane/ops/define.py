@@ -33,6 +33,9 @@ class Symbol(ABC):
 class Op:
     """Called on tensors, an op runs its reference. Called on symbols, it is recorded with every argument named."""
 
+    name: str
+    reference: Callable[..., Any]
+
     def __init__(
         self,
         reference: Callable[..., Any],
