@@ -107,9 +107,8 @@ def test_each_expert_has_its_own_balance(kernels):
 def test_a_row_has_the_same_bits_in_any_batch_on_any_threads(isa):
     x, weight = activations(210, 290, BF16), torch.randn(288, 290)
     whole = product(Kernels(isa, 1), x, weight)
-    for num_threads, four_streams in [(2, False), (3, True)]:
+    for num_threads in (2, 3):
         kernels = Kernels(isa, num_threads)
-        kernels.runtime.prefers_four_streams = four_streams
         for rows in range(1, 15):
             assert torch.equal(product(kernels, x[-rows:], weight), whole[-rows:])
 

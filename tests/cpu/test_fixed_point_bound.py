@@ -219,9 +219,8 @@ def test_a_row_has_the_same_bits_whichever_rows_beside_it_fall_back(isa):
     x, weight = mixed_case(210)
     whole, floating = (one.nan_to_num() for one in products(Kernels(isa, 1), x, weight))
     assert 0.3 < (whole == floating).float().mean() < 0.7
-    for num_threads, four_streams in [(2, False), (3, True)]:
+    for num_threads in (2, 3):
         kernels = Kernels(isa, num_threads)
-        kernels.runtime.prefers_four_streams = four_streams
         native = packed(kernels, weight)
         for rows in [*(slice(-count, None) for count in range(2, 15)), *(slice(row, row + 1) for row in range(12))]:
             assert torch.equal(native(x[rows].to(BF16), torch.float32).nan_to_num(), whole[rows])

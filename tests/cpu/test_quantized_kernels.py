@@ -105,7 +105,7 @@ def test_integer_products_are_exact(kernels, scheme):
         x = already_int8(50, depth, torch.float16, native.parts[0])
         whole = kernels.run(ops.linear, x=x, weight=native, out_dtype=torch.float32)
         assert_rounding_apart(whole, ops.linear(x, reference, torch.float32), None if native.in_integers else x.dtype)
-        for rows in range(14):
+        for rows in [*range(14), 23, 32, 37]:
             assert torch.equal(native(x[:rows], torch.float32), whole[:rows])
 
 
@@ -156,11 +156,10 @@ def test_merged_projections_must_share_their_column_scales(kernels):
 
 
 @pytest.mark.parametrize("scheme", [None, *INTEGERS, "fp8 blocks", "fp8 rows"])
-@pytest.mark.parametrize("four_streams", [False, True])
-def test_a_lone_row_has_its_bits_in_a_batch_on_any_processor(isa, scheme, four_streams):
+def test_a_lone_row_has_its_bits_in_a_batch(isa, scheme):
     for num_threads, width in [(1, 96), (2, 32), (2, 288), (3, 352)][: 1 if scheme not in (None, "int4") else None]:
         kernels = Kernels(isa, num_threads)
-        kernels.runtime.prefers_four_streams = four_streams
+        kernels.runtime.opens_pages = num_threads != 2
         name = "cpu_linear_int" if scheme in INTEGERS else "cpu_linear"
         native, _ = both(kernels, name, (INTEGERS | OTHERS).get(scheme), torch.bfloat16, 160, (width,), has_bias=True)
         x, norm = activations(3, 160, torch.bfloat16), {"norm_weight": torch.randn(160).bfloat16(), "eps": 0.1}

@@ -37,8 +37,8 @@ def test_products_and_rows_are_those_of_16_bits(kernels, kind, bits):
     small, dense = (packed(kernels, *weight.split(100), name=name) for name in (TWELVE_BIT_NAME, NAME))
     assert small.fields[0].nbytes * 16 == dense.fields[0].nbytes * bits
     assert torch.equal(small.rows(torch.arange(191)).view(torch.int16), weight.view(torch.int16))
-    for rows, four_streams in ((1, False), (1, True), (2, False), (3, False), (40, False)):
-        kernels.runtime.prefers_four_streams, x = four_streams, torch.randn(rows, 96).to(BF16)
+    for rows in (1, 2, 3, 40):
+        x = torch.randn(rows, 96).to(BF16)
         actual, expected = (kernels.run(ops.linear, x=x, weight=one, out_dtype=torch.float32) for one in (small, dense))
         torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
 

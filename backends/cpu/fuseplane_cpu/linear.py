@@ -90,7 +90,7 @@ class Panels(PackedLinear):
         num_heads: int = 0,
     ) -> Instruction:
         gemm = (matrix(x), matrix(out), self.fields, self.in_integers, out.dtype != self.spec.dtype, x_scales)
-        layout = (grouping, self.order, num_heads, self.runtime.prefers_four_streams)
+        layout = (grouping, self.order, num_heads, self.runtime.opens_pages)
         return Instruction("linear", num_rows, gemm, before, matrix(residual), _fields(activation), layout)
 
     def _product(self, x: Tensor, out_dtype: torch.dtype, **options: Any) -> Tensor:

@@ -34,8 +34,8 @@ class CpuRuntime(Runtime):
         rank, num_ranks = device.placement.local_rank, device.placement.local_size
         own = Limits().cores_of_rank(rank, num_ranks) if num_ranks > 1 and hasattr(os, "sched_setaffinity") else []
         self._cpus = [cpu for core in own for cpu in core.cpus]
-        # One row's weights come faster in four streams than in two on Zen 3. On Intel, two already fill the bandwidth.
-        self.prefers_four_streams = Limits().processor_name().startswith("AMD")
+        # On Intel, a lone row's weights come a tenth faster if the prefetcher is led to each page early (tile.h).
+        self.opens_pages = not Limits().processor_name().startswith("AMD")
         self._num_processors = num_processors()  # before this rank narrows them
         self._spin_limiter: SpinLimiter | None = None
         self.arena = Arena()

@@ -7,17 +7,18 @@ namespace {
 constexpr int kLevelPanelBytes = kQuads * kStepBytes, kLevelRunBytes = 2 * kLevelPanelBytes;
 
 template <Element kElement>
-void expand_levels(const Weight& w, long panel, long num_runs, char* levels) {
+void expand_levels(const Weight& w, long panel, long num_runs, int shift, char* levels) {
+  typedef uint8_t Wrapping __attribute__((vector_size(sizeof(Bits))));
   constexpr int kBits = code_bits(kElement);
-  constexpr int8_t kMiddle = kElement == kInt8 ? 0 : 1 << (kBits - 1);
+  const Wrapping gap = Wrapping{} + uint8_t((kSignedLevels ? 0 : shift) - middle_code(kElement));
   const char* codes = w.data + panel * num_runs * kBits * kStepBytes;
-  const Bits table = (Bits)w.repeated_table();
+  const Bits table = (Bits)((Wrapping)w.repeated_table() + gap);
   for (long run = 0; run < num_runs; run++, codes += kBits * kStepBytes, levels += kLevelRunBytes) {
     for (int column = 0; column < kStepBytes; column += sizeof(Bits)) {
       Bits quads[kQuads];
       UNROLL for (int quad = 0; quad < kQuads; quad++) {
         const Bits plain = read_quad<kBits>(codes + column, quad);
-        quads[quad] = kElement == kTable ? look_up(table, plain) : (Bits)((Bytes)plain - kMiddle);
+        quads[quad] = kElement == kTable ? look_up(table, plain) : (Bits)((Wrapping)plain + gap);
       }
 #if defined(ISA_NEON)
       UNROLL for (int quad = 0; quad < kQuads; quad += 2) pair_columns(quads[quad], quads[quad + 1]);
@@ -52,7 +53,7 @@ void ByteMatrices::open(const long (&panels)[2], char* spare) {
   expand_factors(w_, {panels, 2, 0, int(num_runs_ * kRun), part_}, scales_, offsets_);
   constexpr decltype(&expand_levels<kInt8>) kByElement[] = {expand_levels<kInt8>, expand_levels<kUint4>, expand_levels<kTable>,
                                                             expand_levels<kUint5>, expand_levels<kUint6>};
-  for (int p = 0; p < 2; p++) kByElement[w_.element - kInt8](w_, panels[p], num_runs_, levels_ + p * kLevelPanelBytes);
+  for (int p = 0; p < 2; p++) kByElement[w_.element - kInt8](w_, panels[p], num_runs_, shift_, levels_ + p * kLevelPanelBytes);
 }
 
 #if defined(ISA_NEON)
@@ -91,7 +92,7 @@ void ByteMatrices::tile_of(int num_rows, const IntegerRun* x, Lookahead ahead, f
   }
 }
 
-#else
+#elif defined(ISA_AMX)
 
 // A part's sums are stored one turn after they are begun, and read one turn after that, so that nothing waits.
 template <int kParts>
@@ -121,10 +122,50 @@ void ByteMatrices::tile_of(int num_rows, const IntegerRun* x, Lookahead ahead, f
   }
 }
 
+#else
+
+// Half a tile at a time, so that the totals stay in registers.
+template <int kParts, int kRows, bool kHasOffsets>
+__attribute__((noinline)) void ByteMatrices::half_tile(long stride, const IntegerRun* x, Lookahead ahead, float* out) const {
+  const int bits = code_bits(w_.element);
+  const float *scales = scales_, *offsets = offsets_;
+  Vec totals[kRows][2];
+  UNROLL for (int r = 0; r < kRows; r++) totals[r][0] = totals[r][1] = Vec{};
+  for (const char *levels = levels_, *end = levels + num_runs_ * kLevelRunBytes; levels < end; levels += kLevelRunBytes, x += stride) {
+    ahead.steps(0, bits, false);
+    for_each_part<kParts>([&](auto part) __attribute__((always_inline)) {
+      Ints sums[kRows][2];
+      dot_quads<kFullReach, part * kQuads / kParts, kQuads / kParts>(sums, x, [&](int v, int quad) __attribute__((always_inline)) {
+        return load<Bits>(levels + v * kLevelPanelBytes + quad * kStepBytes);
+      });
+      UNROLL for (int r = 0; r < kRows; r++) {
+        UNROLL for (int v = 0; v < 2; v++) {
+          if (kHasOffsets) totals[r][v] = multiply_add(load<Vec>(offsets + v * kLanes), splat(x[r].sum), totals[r][v]);
+          pin(totals[r][v] = multiply_add(to_floats(sums[r][v]), load<Vec>(scales + v * kLanes) * x[r].scale, totals[r][v]));
+        }
+      }
+      scales += 2 * kPanel, offsets += kHasOffsets * 2 * kPanel;
+    });
+  }
+  UNROLL for (int r = 0; r < kRows; r++) UNROLL for (int v = 0; v < 2; v++) store(opaque(out + r * 2 * kPanel + v * kLanes), totals[r][v]);
+}
+
+template <int kParts>
+void ByteMatrices::tile_of(int num_rows, const IntegerRun* x, Lookahead ahead, float* out) const {
+  auto run = [&](auto height) {
+    for (int half = 0; half < 2; half++, x += height, out += height * 2 * kPanel, ahead.next[0] = ahead.next[1]) {
+      if (kParts == 1 && offsets_) half_tile<1, height, true>(num_rows, x, ahead, out);
+      else half_tile<kParts, height, false>(num_rows, x, ahead, out);
+    }
+  };
+  if (num_rows > 10) run(std::integral_constant<int, 6>());
+  else run(std::integral_constant<int, 5>());
+}
+
 #endif
 
 void ByteMatrices::multiply(int rows, const IntegerRun* x, const Lookahead& ahead, float* out) const {
-  std::fill_n(out, kIntegerRows * 2 * kPanel, 0.f);
+  if (kSignedLevels) std::fill_n(out, kIntegerRows * 2 * kPanel, 0.f);
   part_ == kRun ? tile_of<1>(rows, x, ahead, out) : tile_of<2>(rows, x, ahead, out);
 }
 

@@ -33,6 +33,13 @@ INLINE int32_t first_sum(int shift, int front, int back) { return uint16_t(-shif
 // The most that the magnitudes of a run's front pairs may sum to, and likewise its back pairs'. 0 if any will do.
 constexpr int most_magnitude(int reach) { return kSumsIn16Bits && 16 < reach && reach <= 32 ? INT16_MAX / reach : 0; }
 
+// With kParts of 2, each half of a run has a scale of its own, and there are no offsets.
+template <int kParts, class Body>
+INLINE void for_each_part(Body body) {
+  body(std::integral_constant<int, 0>());
+  if constexpr (kParts == 2) body(std::integral_constant<int, 1>());
+}
+
 // sums[r][v] = the levels of `weights(v, quad)` times x[r]'s codes, exactly, over a whole run or a half.
 template <int kReach, int kFirst, int kCount, int kRows, int kVectors, class Weights>
 INLINE void dot_quads(Ints (&sums)[kRows][kVectors], const IntegerRun* x, Weights weights) {

@@ -11,13 +11,6 @@ INLINE Bits shifted_levels(const char* run, int quad, Bits table) {
   else return kElement == kInt8 ? codes ^ level_shift(kFullReach) * kEachByte : codes;
 }
 
-// With kParts of 2, each half of a run has a scale of its own, and there are no offsets.
-template <int kParts, class Body>
-INLINE void for_each_part(Body body) {
-  body(std::integral_constant<int, 0>());
-  if constexpr (kParts == 2) body(std::integral_constant<int, 1>());
-}
-
 enum Offsets { kNoOffsets, kOffsets, kZeroPoints };
 
 // A lone row keeps up with memory only if it reads the scales as it comes to them, and does not ask what their format is.

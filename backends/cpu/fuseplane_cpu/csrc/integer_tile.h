@@ -32,6 +32,7 @@ class IntegerMatmul {
 
   long num_runs() const { return ceil_div(w_.in_features, kRun); }
   bool has_lone_row() const { return tiles_.lone_row; }  // which takes four panels, and needs no `open`
+  int shift() const { return tiles_.shift; }
   long spare_bytes() const { return 2 * num_runs() * 2 * kPanel * sizeof(float); }
 
   // Each writes one row, whose runs are `stride` apart.

@@ -36,7 +36,7 @@ struct LinearArguments {
   Grouping grouping;
   const int32_t* order;  // act-order: [expert][depth], the input that each depth multiplies; may be null
   int64_t num_heads;  // each multiplies its own slice of every row by its own weight, as if it were an expert
-  int64_t prefers_four_streams;
+  int64_t opens_pages;  // a lone row's, as in `Lookahead`
 
   bool is_gated() const { return activation >= kSilu; }
 };
@@ -45,7 +45,7 @@ template <class Gemm>
 void multiply_pair_by_pair(Gemm& gemm, const char* x, const long (&panels)[4], const Lookahead& ahead, float* sums) {
   for (int i = 0; i < 4; i += 2) {
     gemm.open({panels[i], panels[i + 1]}, 1);
-    gemm.multiply(1, x, {panels[i], panels[i + 1]}, {{ahead.next[i], ahead.next[i + 1]}, ahead.bytes_per_step}, sums + i * kPanel);
+    gemm.multiply(1, x, {panels[i], panels[i + 1]}, {{ahead.next[i], ahead.next[i + 1]}, ahead.bytes_per_step, ahead.opens_pages}, sums + i * kPanel);
   }
 }
 
@@ -398,7 +398,7 @@ void run_in_four_streams(const LinearArguments& a, Gemm& gemm, char* operand, St
     if (first >= end) return;
     const long panels[4] = {first, num_pairs + first, second, num_pairs + second};
     const int count = second < end ? 2 : 1;
-    Lookahead ahead{{}, gemm.step_bytes()};
+    Lookahead ahead{{}, gemm.step_bytes(), bool(a.opens_pages)};
     for (int i = 0; i < 2 * count; i++) ahead.next[i] = a.weight.panel<F>(panels[i]) + kShortLeadBytes;
     alignas(64) float sums[4 * kPanel];
     if (count == 2) {
@@ -431,7 +431,7 @@ void run_linear(const LinearArguments& a, Gemm gemm, Worker& worker) {
   gemm.use_memory(spare, operands);
   auto* reordered = reinterpret_cast<Stored<F>*>(operands + operand_bytes);
 
-  if (a.prefers_four_streams && num_rows == 1 && !a.num_heads && !a.grouping.num_blocks && gemm.step_bytes())
+  if (num_rows == 1 && !a.num_heads && !a.grouping.num_blocks && gemm.step_bytes())
     return run_in_four_streams<F>(a, gemm, operands, reordered, worker);
 
   long prepared = -1, share = 0, share_per_step = 0;

@@ -31,9 +31,10 @@
 #if defined(ISA_AVX512_VNNI) || defined(ISA_AVX_VNNI) || defined(ISA_NEON)
 #define HAS_QUADS
 #endif
-#if defined(ISA_AMX) || defined(ISA_NEON_BF16)
+#if defined(ISA_AVX512_VNNI) || defined(ISA_NEON_BF16)
 #define HAS_BYTE_MATRICES
-#elif !defined(ISA_PORTABLE)
+#endif
+#if !defined(ISA_PORTABLE) && !defined(ISA_AMX) && !defined(ISA_NEON_BF16)
 #define HAS_TWELVE_BITS  // the other sets unpack whole panels, however few the rows
 #endif
 #if defined(ISA_AVX512_BF16) || defined(ISA_NEON_BF16)
