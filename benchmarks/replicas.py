@@ -8,6 +8,7 @@ import time
 from collections.abc import Iterator
 from contextlib import suppress
 from multiprocessing.connection import Connection, wait
+from statistics import median
 from types import SimpleNamespace
 from typing import Any, cast
 from unittest.mock import patch
@@ -91,11 +92,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=["hits", "front-end"], help="hits or front-end")
     parser.add_argument("--model", default=SMALL_MODEL)
+    parser.add_argument("--rounds", type=int, default=5, help="of the front end")
     args = parser.parse_args()
     for count in (1, 2, 4) if "hits" in args.parts else ():
         print(f"agent, {count} replicas: {prefix_hits(args.model, count):.1%} of prompt tokens are hits", flush=True)
-    for count in (2, 64) if "front-end" in args.parts else ():
-        print(f"{count} stand-ins: {front_end_microseconds(args.model, count, BATCH * 64):.0f} us a token", flush=True)
+    if "front-end" in args.parts:
+        counts = 2, 64  # in turn, so that the machine's noise falls on both
+        rounds = [[front_end_microseconds(args.model, one, BATCH * 64) for one in counts] for _ in range(args.rounds)]
+        for count, times in zip(counts, zip(*rounds, strict=True), strict=True):
+            print(f"{count} stand-ins: {median(times):.0f} us a token, from {min(times):.0f} to {max(times):.0f}")
 
 
 if __name__ == "__main__":
