@@ -68,9 +68,10 @@ def _quantize(settings: EngineSettings, name: str, text: str | None, num_tokens:
         raise CheckpointError(f"{settings.model} is an adapter; quantise its base, or merge it with PEFT first")
     if model.checkpoint_format or model.files.container:
         raise CheckpointError(f"{model.files.name} is quantised already, or is GGUF; give its 16-bit safetensors")
-    if model.adapter or model.pooling:
-        kind = "is an adapter" if model.adapter else "gives embeddings or scores"
-        raise CheckpointError(f"{settings.model} {kind}, so it cannot be saved; give --quantization when it loads")
+    if model.pooling:
+        raise CheckpointError(
+            f"{settings.model} gives embeddings or scores, so it cannot be saved; give --quantization when it loads"
+        )
     online = online_format(name, model.config, settings, plugins)
     # Other engines, and transformers' models in this one, tie an output layer only to a 16-bit embedding.
     if not online.layer_scheme.is_uint or isinstance(model.config, TransformersConfig):
