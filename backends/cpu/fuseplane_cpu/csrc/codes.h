@@ -49,10 +49,21 @@ INLINE void write_quads(char* run, const Bits (&quads)[kQuads]) {
 // E4M3's fields, moved into a float32's, give its value times this. Its subnormal numbers are then subnormal too.
 constexpr float kMovedFloat8 = 0x1p-120f;
 
-// Intel's processors take a hundred cycles over a subnormal factor. The sets that are mostly theirs read true values.
+// Intel's processors take a hundred cycles over a subnormal factor. The sets that are mostly theirs first give each magnitude
+// a fifth bit of exponent, in which all are normal. The compiler shares that work among a quad's depths.
 #if defined(ISA_AVX512) || defined(ISA_AVX_VNNI)
-constexpr float kFloat8Size = 1;
-INLINE Vec read_float8(Bits quad, int depth) { return from_minifloat<4, 3>(quad << (24 - 8 * depth)); }
+constexpr float kFloat8Size = 8 * kMovedFloat8;
+INLINE Vec read_float8(Bits quad, int depth) {
+  typedef uint8_t Octets __attribute__((vector_size(sizeof(Bits))));
+  constexpr uint8_t kGaps[16] = {0, 7, 14, 17, 20, 21, 22, 23, 24};  // to the new code, from each subnormal one and from the rest
+  Bits gaps;
+  UNROLL for (int lane = 0; lane < kLanes; lane++) gaps[lane] = load<uint32_t>(kGaps + lane % 4 * 4);
+  const Octets size = (Octets)quad & 127, eight = Octets{} + 8;
+  const Bits wide = (Bits)size + look_up(gaps, (Bits)(size < eight ? size : eight));
+  const Bits fields = depth % 2 ? wide >> 4 : wide << 4, signs = depth % 2 ? quad : quad << 8;
+  const Bits pair = (fields & 0x0ff00ff0) | (signs & ~0x0ff00ff0u);
+  return (Vec)((depth < 2 ? pair << 16 : pair) & 0x8ff00000);
+}
 #else
 constexpr float kFloat8Size = kMovedFloat8;
 // One depth of a quad of E4M3 codes, times kFloat8Size. No code is read as NaN.

@@ -9,14 +9,15 @@ constexpr int kFloat8Rows = 2;  // the most for which decoding is better done in
 // As `tile_of`, from the codes. `x` and `codes` start at the same run.
 template <int kRows, int kCount>
 __attribute__((noinline)) void float8_tile_of(const float* x, long depth, const char* const* codes, const Lookahead& ahead, float* out) {
-  // Where the weights are read small, this keeps their products in range, for activations from 2^-60 to 2^63.
-  constexpr float kLift = kFloat8Size == 1 ? 1 : 0x1p64f;
+  // The weights are read small. This keeps their products in range, for activations from 2^-60 to 2^63.
+  constexpr float kLift = 0x1p64f;
   constexpr int kVectors = kCount * kPanelVectors;
   Vec sums[kRows][kVectors];
   UNROLL for (int r = 0; r < kRows; r++) UNROLL for (int v = 0; v < kVectors; v++) sums[r][v] = Vec{};
   for (long run = 0; run < depth; run += kRun, x += kRows * kRun) {
     alignas(64) float lifted[kRows * kRun];
     UNROLL for (int i = 0; i < kRows * kRun; i += kLanes) store(lifted + i, load<Vec>(x + i) * kLift);
+    for (int p = 0; ahead.opens_pages && p < kCount; p++) Lookahead{{ahead.next[p] + run * kPanel}, 0, true}.steps(0, kQuads, true);
     for (long k = 0; k < kRun; k += 4) {
       UNROLL for (int p = 0; p < kCount; p++) {
         __builtin_prefetch(ahead.next[p] + (run + k) * kPanel, 0, 2);
