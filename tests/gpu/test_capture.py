@@ -87,7 +87,7 @@ def test_steps_are_padded_within_their_token_range(make_llm, model):
     settings = SETTINGS | {"platform": "rocm_gfx950", "without": ["aiter"], "dtype": "float16"}
     runtime = make_llm(model, emulate="kernels", compilation_config={"pass_config": passes}, **settings)
     runtime = runtime.engine.core.runner.runtime
-    step = type("Step", (), {})
+    step = type("Step", (), {"all_decode": True, "most_tokens": 0})
 
     def padding(num_tokens, num_seqs):
         step.num_tokens, step.num_seqs = num_tokens, num_seqs

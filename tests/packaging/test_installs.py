@@ -16,10 +16,10 @@ from support.checkout import ROOT, UV_INSTALL, run
 
 pytestmark = pytest.mark.slow
 GPU_PACKAGES = re.compile(r"triton|flashinfer|aiter|nvidia|cuda|rocm", re.I)
-# Both installs compile the same sources. The flags hold a digest of those, so equal flags give an equal library.
+# Both installs compile the same sources. The flags hold a digest of those, so equal flags give an equal file.
 COMPILER = """#!/bin/sh
 for target; do :; done
-kept=$0.$(printf '%s\\n' "$@" | grep '^-' | cksum | tr ' ' .)
+kept=$0.$(basename "$target").$(printf '%s\\n' "$@" | grep '^-' | cksum | tr ' ' .)
 [ -f "$kept" ] && exec cp "$kept" "$target"
 {compiler} "$@" && cp "$target" "$kept"
 """
