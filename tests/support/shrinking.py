@@ -48,7 +48,8 @@ _SPECIAL = {
     "emu3": {"vocabulary_map": {}},
     "gemma3n_text": {"num_kv_shared_layers": 2, "laurel_rank": 8},
     "gemma4": {"text_config": _GEMMA4},
-    "gemma4_text": {"num_kv_shared_layers": 2, "enable_moe_block": True},
+    # With its unscaled heads of 512, transformers' own float32 logits are 5e-4 from its float64 ones.
+    "gemma4_text": {"num_kv_shared_layers": 2, "enable_moe_block": True, "global_head_dim": 32},
     "gemma4_unified": {"text_config": _GEMMA4},
     "lfm2_moe": {"layer_types": ["full_attention"] * NUM_LAYERS},
     "longcat_flash": {"head_dim": 8, "num_layers": 2},
