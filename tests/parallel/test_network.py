@@ -76,7 +76,7 @@ class Host:
         script = 'mount --bind "$0" /etc/nsswitch.conf && exec "$@"'
         command = ["ip", "netns", "exec", self.name, "sh", "-c", script, self._folder / "nsswitch.conf"]
         env = {name: value for name, value in os.environ.items() if not name.lower().endswith("_proxy")}
-        env.pop("RAY_AUTH_MODE", None)  # which an earlier test's `ray.init` sets in this process
+        env.pop("RAY_AUTH_MODE", None)  # Ray sets it in this process when an earlier test starts a cluster
         env |= {"RAY_USAGE_STATS_ENABLED": "0", "RAY_TMPDIR": str(self._folder), "RAY_ADDRESS": "10.23.0.1:6379"}
         process = subprocess.Popen([*command, sys.executable, "-c", code, *args], env=env, text=True, **options)
         self._stack.enter_context(process)
