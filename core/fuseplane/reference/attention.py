@@ -1,12 +1,13 @@
 """Paged attention in plain PyTorch, one sequence at a time."""
 
 from itertools import accumulate
-from typing import Any
+from typing import Any, get_args
 
 import torch
 from torch import Tensor
 
 from fuseplane.backend import AttentionBackend, AttentionLayer, CacheSpec, KVCache, Runtime, Step
+from fuseplane.config import EngineSettings
 
 _QUERY_SLICE = 64  # tokens scored at a time, which bounds the workspace
 
@@ -134,5 +135,5 @@ def _attend(layer: AttentionLayer, query: Tensor, keys: Tensor, values: Tensor, 
     return torch.einsum("hgqk,khd->qhgd", scores.softmax(-1)[..., : len(keys)], values).flatten(1)
 
 
-_ANY_SIZE = tuple(1 << bits for bits in range(3, 11))
+_ANY_SIZE = get_args(EngineSettings.model_fields["block_size"].annotation)
 REFERENCE_ATTENTION = AttentionBackend("reference", _load, shares_pool=True, serves_sparse=True, block_sizes=_ANY_SIZE)
